@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from killcord.calls import call
-    from killcord.durable import Conflict, OutcomeUnknown, operation, stage
-    from killcord.errors import BudgetExceeded, SidecarUnavailable
+    from killcord.durable import OutcomeUnknown, operation, stage
+    from killcord.errors import BudgetExceeded, Conflict, SidecarUnavailable
     from killcord.exporters.history.reader import connect
     from killcord.runs import Run, agent, run
 
 _HOMES = {
     "BudgetExceeded": "errors",
-    "Conflict": "durable",
+    "Conflict": "errors",
     "OutcomeUnknown": "durable",
     "Run": "runs",
     "SidecarUnavailable": "errors",

@@ -13,8 +13,9 @@ from killcord import client, context, link, tracing
 from killcord.background import log
 from killcord.client import Ask, Flow
 from killcord.decisions import decide
-from killcord.errors import BudgetExceeded, Halt, KillcordError, error_text
+from killcord.errors import BudgetExceeded, Halt, KillcordError
 from killcord.holds import new_id
+from killcord.redaction import error_text
 from killcord.scopes import Scope
 from killcord.wire import Decision, EndAgent, EndRun, Limits, OpenAgent, OpenRun
 

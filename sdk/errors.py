@@ -1,27 +1,12 @@
 """What the shim raises."""
 
-import re
 import sys
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from killcord.wire import Kill, Problem, Reason
 
 _CLIENT_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
-_KEY = re.compile(
-    r"\b(?:sk-|AIza)[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s@]+(?=@)|"
-    r"(?<=[?&])[\w-]{0,32}(?:key|token|secret|signature)=[^&\s'\"]+",
-    re.IGNORECASE,
-)
-
-
-def error_text(error: BaseException) -> str:
-    """`Type: message`, as text that the ledger takes, without the API keys that clients quote in their errors."""
-    text = type(error).__name__
-    with suppress(Exception):
-        text = f"{text}: {error}".removesuffix(": ")[:4096].replace("\0", "").encode(errors="replace").decode()
-    return _KEY.sub("[key removed]", text)[:4096]
 
 
 class KillcordError(Exception):
@@ -45,6 +30,10 @@ class BudgetExceeded(KillcordError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BudgetExceeded, (self.kill, self.run_id)
+
+
+class Conflict(KillcordError):
+    """The ledger already holds something else: another tag, other parameters, a newer plan or another's lease."""
 
 
 class SidecarUnavailable(KillcordError):

@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from killcord.durable.compensation import Undo, compensate
     from killcord.durable.definitions import Attempt, Gap, attempt
-    from killcord.durable.errors import ApprovalRequired, Conflict, OutcomeUnknown, Rejected, Retryable, StageFailed
+    from killcord.durable.errors import ApprovalRequired, OutcomeUnknown, Rejected, Retryable, StageFailed
     from killcord.durable.lookups import Operation
     from killcord.durable.operations import Approval, operation
     from killcord.durable.stages import stage
     from killcord.durable.values import Params
     from killcord.durable.verification import verify
+    from killcord.errors import Conflict
 
 _HOMES = {
     "Approval": "operations",
     "ApprovalRequired": "errors",
     "Attempt": "definitions",
-    "Conflict": "errors",
+    "Conflict": "callers",
     "Gap": "definitions",
     "Operation": "lookups",
     "OutcomeUnknown": "errors",

@@ -15,9 +15,8 @@ from pydantic import BaseModel
 from killcord import cords, runs
 from killcord.client import Ask, Flow
 from killcord.decisions import decide
-from killcord.durable.errors import Conflict
 from killcord.durable.wire import Answer
-from killcord.errors import SidecarUnavailable
+from killcord.errors import Conflict, SidecarUnavailable
 from killcord.holds import new_id
 from killcord.scopes import Scope
 from killcord.wire import Charge, Decision, Kill

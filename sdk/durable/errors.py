@@ -3,10 +3,6 @@
 from killcord.errors import KillcordError
 
 
-class Conflict(KillcordError):
-    """The ledger already holds something else: other parameters, a newer plan, or another worker's lease."""
-
-
 class Rejected(KillcordError):
     """The effect did not happen, and trying again would not help. Raise it from `perform` when that is certain."""
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from killcord.durable.errors import Rejected, Retryable
 from killcord.durable.values import as_text
-from killcord.errors import error_text
+from killcord.redaction import error_text
 
 MAX_BACKOFF = 30.0
 _MAX_RETRY_AFTER = 120.0

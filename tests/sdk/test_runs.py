@@ -124,4 +124,4 @@ def test_a_generator_cannot_be_decorated():
 def test_a_key_that_an_error_quotes_is_not_recorded(sidecar):
     with pytest.raises(OSError), killcord.run("leaky") as run:
         raise OSError("401 for https://models.example/v1?key=s3cret with sk-abcdefghijkl")
-    assert run.status().error == "OSError: 401 for https://models.example/v1?[key removed] with [key removed]"
+    assert run.status().error == "OSError: 401 for https://models.example/v1?key=[key removed] with [key removed]"
