@@ -74,7 +74,7 @@ def generate(data: Path, spans: int, days: int) -> None:
     folder, spool, meter = DataFolder(data), Spool(), Meter()
     db = Sqlite(folder.ledger, lambda: now)
     migrate(db, SCHEMA)
-    writer = HistoryWriter(db, spool, data, span_table, CollectorRegistry(), retention_days=0)
+    writer = HistoryWriter(db, spool, data, span_table, CollectorRegistry(), expires=False)
     loads = [Load(f"1.{version}", seed=version) for version in range(VERSIONS)]
     earlier: dict[int, tuple[Any, Any]] = {}
 

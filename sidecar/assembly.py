@@ -70,6 +70,7 @@ class Sidecar:
             span_table,
             registry,
             retention_days=settings.retention_days,
+            expires=not settings.on_demand,
             drop_content=redacted,
             location=settings.history,
             forward=forwarder.enqueue if forwarder else None,
@@ -85,7 +86,9 @@ class Sidecar:
         jobs.every(1, "backlog", ingest.watch_backlog)
         jobs.every(1, "history", self.history.flush)
         jobs.every(5, "compaction", self.history.compact)
-        jobs.every(0.25, "webhook", Webhook(db, settings.webhook, settings.webhook_secret, registry).deliver)
+        # With no webhook the job drops old events, which the folder's usual sidecar may have yet to deliver.
+        if settings.webhook or not settings.on_demand:
+            jobs.every(0.25, "webhook", Webhook(db, settings.webhook, settings.webhook_secret, registry).deliver)
         if isinstance(db.clock, SteadyClock):
             jobs.every(1, "clock", partial(sweep.follow_clock, db, db.clock))
         if forwarder:

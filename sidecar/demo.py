@@ -95,7 +95,7 @@ def demo(data: Path, *, stay: bool) -> None:
         del os.environ[name]
     os.environ["OTEL_SERVICE_NAME"] = "demo"
     print("Starting a sidecar and a scripted model provider on this machine...", flush=True)
-    with MockProvider(_script) as provider, Sidecar(data) as sidecar:
+    with MockProvider(_script) as provider, Sidecar(data, args=["--on-demand"]) as sidecar:
         os.environ["KILLCORD_URL"] = sidecar.url
         asyncio.run(_tour(provider))
         if stay:

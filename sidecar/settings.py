@@ -11,7 +11,10 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 4318
     grpc_port: int = 4317
-    retention_days: int = 30
+    retention_days: dict[str, int] = field(default_factory=dict)
+    """The fields of history's `Retention` that the operator set."""
+    on_demand: bool = False
+    """A command started it for its own use, and knows nothing of how the folder is usually served."""
     drop_content: bool | None = None
     history: str | None = field(default=None, repr=False)
     ledger: str | None = field(default=None, repr=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from killcord.storage.migrations import NewerFormat
 
-FORMAT = 1
+FORMAT = 2
 _DROP_CONTENT = "drop-content"
 
 
@@ -16,11 +16,18 @@ class FolderError(Exception):
     pass
 
 
-def check_format(path: Path) -> None:
-    """Raise `NewerFormat` if a later release wrote the folder."""
+def parse_format(marker: bytes, where: object) -> int:
+    """The version that a FORMAT file gives. Raises `NewerFormat` if a later release wrote it."""
+    found = marker.decode(errors="replace").strip()
+    if found not in map(str, range(1, FORMAT + 1)):
+        raise NewerFormat(f"{where} is in data format {found}, and this killcord reads {FORMAT}. Upgrade killcord.")
+    return int(found)
+
+
+def check_format(path: Path) -> int:
+    """The folder's version, or 0 if it is not marked with one."""
     marker = path / "FORMAT"
-    if marker.exists() and (found := marker.read_text().strip()) != str(FORMAT):
-        raise NewerFormat(f"{path} is in data format {found}, and this killcord reads {FORMAT}. Upgrade killcord.")
+    return parse_format(marker.read_bytes(), path) if marker.exists() else 0
 
 
 def read_address(path: Path) -> str | None:
@@ -65,12 +72,12 @@ class DataFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FolderError(f"Another sidecar is using {self.path}. Stop it, or choose another --data.") from None
-        check_format(self.path)
+        version = check_format(self.path)
         try:
             # A mounted volume may belong to another user, who alone can change its mode.
             if self.path.stat().st_uid == os.geteuid():
                 self.path.chmod(0o700)
-            if not (self.path / "FORMAT").exists():
+            if version != FORMAT:
                 self._write("FORMAT", f"{FORMAT}\n")
             (self.path / "sidecar.json").unlink(missing_ok=True)
         except OSError as error:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from killcord.exporters.history import parquet, records
 from killcord.exporters.history.damage import DAMAGED, set_aside
 from killcord.exporters.history.parts import Part, live, parse, series, spanning
+from killcord.exporters.history.retention import Retention
 from killcord.exporters.history.store import Stat, Store
 from killcord.exporters.history.tables import TABLES
 from killcord.storage.batches import chunks
@@ -35,11 +36,9 @@ _JUMP_SECONDS = 3600
 
 
 class Compactor:
-    def __init__(
-        self, store: Store, clock: Clock, retention_days: float, grace_seconds: float, damaged: Callable[[], None]
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, grace_seconds: float, damaged: Callable[[], None]) -> None:
         self._store, self._clock, self._damaged = store, clock, damaged
-        self._retention = round(retention_days * DAY)
+        self._retention = Retention()
         self._grace = grace_seconds
         self._sound: dict[str, Stat] = {}
         self._gaps: list[Part] = []
@@ -47,37 +46,38 @@ class Compactor:
         self._offset = self._clock_offset()
         self._expire_after = 0.0
 
-    def run(self) -> bool:
+    def run(self, retention: Retention) -> bool:
         """Work for a short while. Returns whether more is due."""
+        self._retention = retention
+        self._watch_clock()
         end = time.monotonic() + _TURN_SECONDS
         stats = self._store.stats()
         self._sound = {path: stat for path, stat in self._sound.items() if stats.get(path) == stat}
         self._gaps = [gap for path in stats if path.endswith(DAMAGED) and (gap := parse(path[: -len(DAMAGED)]))]
-        oldest = self._oldest_day()
-        self._delete_strays(stats, oldest)
+        self._delete_strays(stats)
         more, failure = False, None
         # The longest series first, so that under load none starves.
         for parts in sorted(series(stats), key=lambda parts: -len(live(parts))):
             if time.monotonic() > end:
                 return True
             try:
-                more |= parts[0].table in TABLES and self._tend(parts, stats, expired=parts[0].day < oldest)
+                more |= parts[0].table in TABLES and self._tend(parts, stats)
             except parquet.Damaged as damage:
                 set_aside(self._store, damage)
                 self._damaged()
                 more = True
-            except pa.ArrowException as error:
+            except Exception as error:
                 failure = error
         if failure:
             raise failure
         return more
 
-    def _tend(self, parts: list[Part], stats: dict[str, Stat], *, expired: bool) -> bool:
+    def _tend(self, parts: list[Part], stats: dict[str, Stat]) -> bool:
         current = live(parts)
         for part in current:
             self._check(part, stats)
         self._delete_replaced(parts, current, stats)
-        if expired:
+        if self._expired(parts[0].table, parts[0].day):
             return self._expire(current, stats)
         quiet = all(self._settled(stats[part.path]) for part in current if not part.generation)
         # No merge reaches across a damaged file's place, so that it counts again if it is restored.
@@ -105,29 +105,34 @@ class Compactor:
             if marker.kind == "expired" and not any(map(marker.covers, parts)):
                 self._store.delete(marker.path)
 
-    def _delete_strays(self, stats: dict[str, Stat], oldest: str) -> None:
+    def _delete_strays(self, stats: dict[str, Stat]) -> None:
         """Drafts that a crash left behind, and what was set aside once its day has expired."""
         for path, stat in stats.items():
-            aside = path.startswith(f"{REJECTED}/") or path.endswith(DAMAGED)
-            if (path.endswith(".draft") and time.time() - stat.modified > GRACE_SECONDS) or (
-                aside and path.count("/") == 2 and path.split("/")[1] < oldest
-            ):
+            if path.endswith(".draft") and time.time() - stat.modified > GRACE_SECONDS:
                 self._store.delete(path)
+            elif (path.startswith(f"{REJECTED}/") or path.endswith(DAMAGED)) and path.count("/") == 2:
+                folder, day, name = path.split("/")
+                if self._expired(table := name.partition("-")[0] if folder == REJECTED else folder, day):
+                    self._store.delete(path)
+                    self._log_deletion(path, table)
 
     def _clock_offset(self) -> float:
         return self._clock() / SECOND - time.monotonic()
 
-    def _oldest_day(self) -> str:
-        """The first day to keep. After the clock has leapt ahead, all are kept until someone can put it right."""
-        if not self._retention:
-            return ""
+    def _watch_clock(self) -> None:
+        """After the clock has leapt ahead, every day is kept until someone can put it right."""
         before, self._offset = self._offset, self._clock_offset()
         if self._offset - before > _JUMP_SECONDS:
             self._expire_after = time.monotonic() + _JUMP_SECONDS
             log.warning("The clock leapt ahead by %.0f s. No history expires for an hour.", self._offset - before)
-        if time.monotonic() < self._expire_after:
-            return ""
-        return f"{datetime.fromtimestamp(max(0, self._clock() - self._retention) // SECOND, UTC):%Y-%m-%d}"
+
+    def _expired(self, table: str, day: str) -> bool:
+        if not (days := self._retention.days(table)) or time.monotonic() < self._expire_after:
+            return False
+        return day < f"{datetime.fromtimestamp(max(0, self._clock() - days * DAY) // SECOND, UTC):%Y-%m-%d}"
+
+    def _log_deletion(self, what: str, table: str) -> None:
+        log.info("Deleted %s from history: its retention is %d days.", what, self._retention.days(table))
 
     def _expire(self, current: list[Part], stats: dict[str, Stat]) -> bool:
         files = [part for part in current if part.kind == "parquet"]
@@ -139,6 +144,7 @@ class Compactor:
             more = next(chunks(current[first:], lambda part: stats[part.path].size, FILE_BYTES, _MOST))
             return self._merge(current[:first] + more, sift=True)
         self._store.write(spanning(current, "expired").path, b"")
+        self._log_deletion(f"the {files[0].table} that arrived on {files[0].day}", files[0].table)
         return True
 
     def _merge(self, parts: list[Part], *, sift: bool = False) -> bool:
@@ -154,6 +160,8 @@ class Compactor:
         if unresolved := sift and TABLES[target.table].unresolved:
             kept = [_unresolved(rows, *unresolved) for rows in pieces]
             self._sifted.add(target)
+            if sum(map(len, kept)) < sum(file.rows for file in files):
+                self._log_deletion(f"the finished {target.table} that arrived on {target.day}", target.table)
             if not any(kept):
                 self._store.write(spanning(parts, "expired").path, b"")
                 return True

@@ -8,7 +8,14 @@ import duckdb
 
 from killcord.exporters.history import views
 from killcord.exporters.history.parts import readable
-from killcord.exporters.history.store import FOLDER, POINTER, HistoryError, LocalStore, S3Store, Store, open_store
+from killcord.exporters.history.store import (
+    HistoryError,
+    LocalStore,
+    S3Store,
+    Store,
+    find_location,
+    open_store,
+)
 from killcord.exporters.history.tables import TABLES
 from killcord.storage.folder import check_format
 
@@ -46,8 +53,7 @@ def find_store(data: str | os.PathLike[str]) -> Store:
         folder = Path(location).expanduser()
         try:
             check_format(folder)
-            pointer = folder / POINTER
-            location = pointer.read_text().strip() if pointer.exists() else str(folder / FOLDER)
+            location = find_location(folder)
         except OSError as error:
             raise HistoryError(f"The data folder {folder} cannot be read: {error.strerror}.") from error
     store = open_store(location)

@@ -12,8 +12,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from killcord.storage.folder import FORMAT
-from killcord.storage.migrations import NewerFormat
+from killcord.storage.folder import parse_format
 
 FOLDER = "history"
 POINTER = "history.url"
@@ -66,15 +65,13 @@ class Store(ABC):
         with self._doing("changed"), suppress(FileNotFoundError):
             self.filesystem.delete_file(f"{self.root}/{path}")
 
-    def check_format(self) -> bool:
-        """Whether the store is marked with its format. Raises `NewerFormat` if a later release wrote it."""
+    def exists(self, path: str) -> bool:
         with self._doing("read"):
-            marked = bool(self.filesystem.get_file_info(f"{self.root}/FORMAT").size)
-        if marked and (found := self.read("FORMAT").to_pybytes().decode(errors="replace").strip()) != str(FORMAT):
-            raise NewerFormat(
-                f"{self.location} is in data format {found}, and this killcord reads {FORMAT}. Upgrade killcord."
-            )
-        return marked
+            return bool(self.filesystem.get_file_info(f"{self.root}/{path}").size)
+
+    def check_format(self) -> int:
+        """The store's version, or 0 if it is not marked with one. Raises `NewerFormat` if a later release wrote it."""
+        return parse_format(self.read("FORMAT").to_pybytes(), self.location) if self.exists("FORMAT") else 0
 
     @contextmanager
     def _doing(self, verb: str) -> Iterator[None]:
@@ -163,6 +160,12 @@ class S3Store(Store):
         with suppress(OSError):
             if self.filesystem.get_file_info(self.root.partition("/")[0]).type == fs.FileType.NotFound:
                 raise HistoryError(f"The bucket of {self.location} does not exist.")
+
+
+def find_location(data: Path) -> str:
+    """Where a data folder's history is."""
+    pointer = data / POINTER
+    return pointer.read_text().strip() if pointer.exists() else str(data / FOLDER)
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:

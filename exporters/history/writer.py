@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from killcord.exporters.history import conversion, records, views
+from killcord.exporters.history import conversion, records, retention, views
 from killcord.exporters.history.compaction import GRACE_SECONDS, Compactor
 from killcord.exporters.history.conversion import Converted, SpanTable
-from killcord.exporters.history.store import FOLDER, POINTER, HistoryError, LocalStore, open_store
+from killcord.exporters.history.retention import Retention
+from killcord.exporters.history.store import FOLDER, POINTER, HistoryError, LocalStore, find_location, open_store
 from killcord.recovery.history import CONTENT
 from killcord.storage.batches import SCHEMA, Batch, Batches
 from killcord.storage.database import SECOND, Database
@@ -26,7 +27,6 @@ from killcord.storage.worker import Worker
 
 log = logging.getLogger(__name__)
 
-RETENTION_DAYS = 30
 _WORKER_BYTES = 2**20
 """A smaller batch is converted here in a few milliseconds, which is not worth a second process."""
 
@@ -35,6 +35,7 @@ class HistoryWriter:
     """Raises `HistoryError` if `location` is malformed. Storage that is down does not keep a sidecar from starting.
 
     `drop_content` blanks the ledger records' text. Spans lose theirs before the spool, in `collector.content`.
+    `retention_days` sets fields of the history's `Retention`. Nothing is deleted unless `expires`.
     """
 
     def __init__(
@@ -45,7 +46,8 @@ class HistoryWriter:
         span_table: SpanTable,
         registry: CollectorRegistry,
         *,
-        retention_days: float = RETENTION_DAYS,
+        retention_days: Mapping[str, int] | None = None,
+        expires: bool = True,
         drop_content: bool = False,
         forward: Callable[[list[bytes]], None] | None = None,
         location: str | None = None,
@@ -54,9 +56,11 @@ class HistoryWriter:
         migrate(db, SCHEMA)
         self._db, self._spool, self._span_table, self._forward = db, spool, span_table, forward
         self._blank = CONTENT if drop_content else {}
-        self._store = open_store(location or data / FOLDER)
-        self._marked = False
-        self._describe(data, elsewhere=bool(location))
+        self._store = open_store(location or find_location(data))
+        self._retention_days, self._expires = retention_days or {}, expires
+        self._retention: Retention | None = None
+        self._prepared, self._preparing = False, threading.Lock()
+        self._describe(data)
         self._spans, self._records = Batches(db, spool), Batches(db, records.Outbox())
         self._flushing, self._worker = threading.Lock(), Worker()
         self._written_until = {self._spans: db.clock(), self._records: db.clock()}
@@ -69,7 +73,7 @@ class HistoryWriter:
         )
         self._rejected = set_aside.labels("batch")
         damaged = set_aside.labels("file").inc
-        self._compactor = Compactor(self._store, db.clock, retention_days, grace_seconds, damaged)
+        self._compactor = Compactor(self._store, db.clock, grace_seconds, damaged)
         db.read(spool.backlog)
         Gauge(
             "killcord_history_backlog_bytes", "Acknowledged OTLP requests not yet in history.", registry=registry
@@ -81,6 +85,8 @@ class HistoryWriter:
     def flush(self) -> None:
         """Write all that waits, a bounded batch at a time. After an error nothing is lost: call it again."""
         with self._flushing:
+            if self._retention_days:
+                self._prepare()
             more = True
             while more:
                 try:
@@ -98,16 +104,30 @@ class HistoryWriter:
         try:
             if not self._db.leads():
                 return False
+            self._prepare()
             self._store.check_format()
-            return self._compactor.run()
+            kept = retention.read(self._store) if self._expires else Retention()
+            if self._expires and kept != self._retention:
+                self._retention = kept
+                log.info("History keeps %s.", kept)
+            return self._compactor.run(kept)
         finally:
             pa.default_memory_pool().release_unused()
 
-    def _describe(self, data: Path, *, elsewhere: bool) -> None:
-        """Tell readers of the data folder where its history is, and how to read it."""
+    def _prepare(self) -> None:
+        """Store the retention and the format's version, once, before anything else is written or deleted."""
+        with self._preparing:
+            if not self._prepared:
+                retention.change(self._store, self._retention_days)
+                if self._store.check_format() != FORMAT:
+                    self._store.write("FORMAT", f"{FORMAT}\n".encode())
+                self._prepared = True
+
+    def _describe(self, data: Path) -> None:
+        """Tell readers of the data folder where its history is, and how to read it. Later starts go by that too."""
         folder = LocalStore(data)
         try:
-            if elsewhere:
+            if self._store.location != LocalStore(data / FOLDER).location:
                 folder.write(POINTER, self._store.location.encode())
             else:
                 (data / POINTER).unlink(missing_ok=True)
@@ -138,9 +158,7 @@ class HistoryWriter:
         large = sum(size for _, size, _ in batch.members) > _WORKER_BYTES
         converted = self._worker.call(convert) if large else convert()
         for path, content in converted.files.items():
-            if not self._marked and not self._store.check_format():
-                self._store.write("FORMAT", f"{FORMAT}\n".encode())
-            self._marked = True
+            self._prepare()
             self._store.write(path, content)
             if why := converted.rejected.get(path):
                 self._rejected.inc()

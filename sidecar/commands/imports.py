@@ -84,8 +84,7 @@ def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Dest
         return Running(operator), f"the sidecar at {operator.url}", operator.serves_folder()
     if policy is None and (usual := os.environ.get("KILLCORD_POLICY")):
         policy = Path(usual)
-    pointer = data / POINTER
-    location = pointer.read_text().strip() if pointer.exists() else os.environ.get("KILLCORD_HISTORY")
+    location = None if (data / POINTER).exists() else os.environ.get("KILLCORD_HISTORY")
     settings = Settings(data, policy, history=location, ledger=os.environ.get("KILLCORD_LEDGER"))
     try:
         return InProcess(settings), str(data), True

@@ -23,14 +23,21 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="For OTLP/HTTP, the API and the console.")] = Settings.port,
     grpc_port: Annotated[int, Option(min=0, max=65535, help="For OTLP/gRPC.")] = Settings.grpc_port,
     retention: Annotated[
-        int, Option(min=0, metavar="DAYS", help="How long history is kept; 0 for ever.")
-    ] = Settings.retention_days,
+        int | None,
+        Option(min=0, metavar="DAYS", help="How long spans are kept; 0 for ever. It is remembered, and starts at 30."),
+    ] = None,
+    record_retention: Annotated[
+        int | None,
+        Option(min=0, metavar="DAYS", help="The same for calls, runs, operations and dead letters. It starts at 0."),
+    ] = None,
+    on_demand: Annotated[bool, Option("--on-demand", hidden=True)] = False,
     drop_content: Annotated[
         bool | None,
         Option("--drop-content/--keep-content", help="Store no prompt or reply text. The data folder remembers it."),
     ] = None,
     history: Annotated[
-        str | None, Option(envvar="KILLCORD_HISTORY", metavar="URL", help="Keep history at s3://bucket/prefix.")
+        str | None,
+        Option(envvar="KILLCORD_HISTORY", metavar="URL", help="Keep history at s3://bucket/prefix. It is remembered."),
     ] = None,
     ledger: Annotated[
         str | None, Option(envvar="KILLCORD_LEDGER", metavar="URL", help="Share the ledger at postgresql://...")
@@ -52,13 +59,15 @@ def serve(
     from killcord.storage.database import Unavailable
     from killcord.storage.folder import FolderError
 
+    kept = {"spans": retention, "records": record_retention}
     settings = Settings(
         data=data.expanduser().absolute(),
         policy=policy,
         host=host,
         port=port,
         grpc_port=grpc_port,
-        retention_days=retention,
+        retention_days={name: days for name, days in kept.items() if days is not None},
+        on_demand=on_demand,
         drop_content=drop_content,
         history=history,
         ledger=ledger,

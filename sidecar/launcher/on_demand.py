@@ -40,7 +40,7 @@ def sidecar_for(data: Path, url: str | None, policy: Path | None) -> Iterator[st
         with _in_turn(data):
             fcntl.flock(users, fcntl.LOCK_SH)
             if not is_served(data):
-                Sidecar(data, policy=policy, detached=True).start()
+                Sidecar(data, policy=policy, args=["--on-demand"], detached=True).start()
                 started_on_demand.write_text(str(_announced_pid(data)))
             else:
                 _refuse_policy(policy, str(read_address(data)))

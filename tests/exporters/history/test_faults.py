@@ -151,7 +151,7 @@ def test_files_from_before_a_column_was_added_are_read_and_merged(history):
 
 def test_history_in_a_later_format_is_neither_read_nor_written(history):
     (history.data / "history").mkdir()
-    (history.data / "history/FORMAT").write_text("2\n")
+    (history.data / "history/FORMAT").write_text("99\n")
     for work in (lambda: killcord.connect(history.data), lambda: history.store(named("a")), history.compact):
         with pytest.raises(NewerFormat, match="Upgrade killcord"):
             work()

@@ -40,7 +40,9 @@ def test_a_fleet_shares_one_history_that_is_compacted_and_expires(db, clock, s3,
 
     def sidecar(name):
         spool = DiskSpool(db, tmp_path / name / "spool")
-        return History(db, tmp_path / name, spool, location=url, grace_seconds=0, retention_days=7)
+        return History(
+            db, tmp_path / name, spool, location=url, grace_seconds=0, retention_days={"spans": 7, "records": 7}
+        )
 
     fleet = [sidecar(name) for name in "abc"]
     readers = [killcord.connect(url), fleet[2].connection]
@@ -60,7 +62,11 @@ def test_a_fleet_shares_one_history_that_is_compacted_and_expires(db, clock, s3,
 
     clock.advance(9 * 86_400)
     sidecar("a").compact()
-    assert [path.partition("/")[0] for path in sorted(find_store(url).stats())] == ["FORMAT", "dead_letters"]
+    assert [path.partition("/")[0] for path in sorted(find_store(url).stats())] == [
+        "FORMAT",
+        "dead_letters",
+        "retention.json",
+    ]
     assert readers[0].sql("SELECT dead_letter_id FROM dead_letters").fetchall() == [("open",)]
 
 
