@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from killcord.recovery import measures, queries, reports, schema, sweep
+from killcord.recovery import measures, queries, reports, schema
 from killcord.recovery.queries import Paging
 from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, Report
 from killcord.storage import events
@@ -31,7 +31,6 @@ READS: dict[str, Callable[[Tx], Any]] = {
     "patterns of one version": lambda tx: queries.patterns(tx, {"version": "1.1"}, Paging()),
     "a page of unknown outcomes": lambda tx: queries.unknowns(tx, None, Paging()),
     "one run's progress": lambda tx: queries.progress(tx, "run-70"),
-    "an idle sweep": sweep.sweep,
 }
 
 

@@ -1,11 +1,14 @@
 """What the ledger remembers of runs, agents and shared budgets. Stored by position: new fields go last."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from killcord import wire
 from killcord.budgets.dimensions import Limits
 from killcord.budgets.history import RunRecord
-from killcord.storage.database import SECOND
+from killcord.storage.database import HOUR, SECOND
+from killcord.storage.expiry import RESEND_WINDOW
 
 _MOST = 2**62
 Outer = dict[str, list[str]]
@@ -138,7 +141,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     meter: Meter = msgspec.field(default_factory=Meter)
     agents: dict[str, Meter] = {}
     hours: dict[str, dict[int, Spend]] = {}
-    """Spend by agent ("" for none) and hour, so that a tag that arrives late can bring it to a shared account."""
+    """Spend by agents (joined by NUL) and hour, so that a tag that arrives late can bring it to a shared account."""
     unreported_calls: int = 0
     estimated_calls: int = 0
     unpriced_calls: int = 0
@@ -161,6 +164,12 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     outer: Outer = {}
     likely_ending: Ending | None = None
     """Becomes its ending if no more spans come."""
+    enclosing: list[dict[str, str]] = []
+    """The labels of the runs whose spans are around this run's."""
+    resumed: bool = False
+    """It came back from the archive with a fresh budget."""
+    rooted: bool = False
+    """Its topmost span has come, or its opener named its trace. So it is not the late part of another."""
 
     @property
     def state(self) -> str:
@@ -175,6 +184,12 @@ class Run(msgspec.Struct, array_like=True, gc=False):
             if value:
                 labels[key] = value
         return labels
+
+    def spent(self) -> Iterator[tuple[list[str], int, Spend]]:
+        """What it has spent, with the agents and the start of the hour."""
+        for path, hours in self.hours.items():
+            for hour, spend in hours.items():
+                yield path.split("\0") if path else [], hour * HOUR, spend
 
     def agent(self, name: str) -> Meter:
         if (meter := self.agents.get(name)) is None:
@@ -196,6 +211,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
 
     def record(self, *, deleted: bool = False) -> RunRecord:
         meter, kill = self.meter, self.meter.kill
+        timely = self.received_ns < self.last_span_ns + RESEND_WINDOW
         return RunRecord(
             id=self.id,
             received_ns=self.received_ns,
@@ -223,4 +239,8 @@ class Run(msgspec.Struct, array_like=True, gc=False):
             kill_message=kill.message if kill else None,
             shadow_kill_reason=self.shadow_kills[0].reason.value if self.shadow_kills else None,
             error=self.error,
+            may_repeat=self.resumed or not (meter.guarded or self.resumable or (self.rooted and timely)),
         )
+
+
+decode_run = msgspec.msgpack.Decoder(Run).decode

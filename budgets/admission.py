@@ -15,6 +15,7 @@ from killcord.budgets.history import Call
 from killcord.budgets.holds import Hold, Stage
 from killcord.budgets.lifecycle import first_time, take_up
 from killcord.budgets.prices import Rates, Usage
+from killcord.errors import Conflict
 from killcord.storage.database import SECOND
 
 FREED = "freed"
@@ -69,10 +70,12 @@ def reserve(books: Books, request: wire.Reserve) -> wire.Decision:
     now, agents = books.now, request.agents
     run, by = books.run(request.run_id), agents[-1] if agents else None
     take_up(books, run, agents)
-    shared = books.shared(run, by, now)
+    shared = books.shared(run, agents, now)
     bounds = books.bounds(run, agents, shared)
     if (earlier := holds.get(books.tx, request.id)) and earlier.call.run_id != run.id:
-        raise UnknownCall(request.id)
+        raise Conflict(
+            f"Call id {request.id!r} belongs to another run. Give each call an id of its own, such as a UUID."
+        )
     books.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
     if not (earlier or run.kill_for(agents)):
         _demand(books, run, bounds, by, "request", request.fingerprint, "retries" if request.retry else None)
@@ -158,6 +161,7 @@ def _estimate(request: wire.Reserve, run: Run, spend: Spend, rates: Rates, now: 
         estimated=True,
         retry=request.retry or request.rework,
         stage=request.stage,
+        outer_agents=request.agents[:-1] or None,
     )
 
 
@@ -209,7 +213,7 @@ def settle(books: Books, request: wire.Settle) -> wire.Decision:
         close(books, run, hold, _settled(books, hold, request, known) if request.answered else None)
     call = hold.call
     attributed = agents or ([call.agent] if call.agent else [])
-    bounds = books.bounds(run, attributed, books.shared(run, call.agent, call.received_ns))
+    bounds = books.bounds(run, attributed, books.shared(run, call.agents, call.received_ns))
     if changes:
         if request.cut_short and hold.capped_by:
             for bound in bounds:
@@ -274,7 +278,7 @@ def charge(books: Books, request: wire.Charge) -> wire.Decision:
     books.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
     dimension = "retries" if request.kind == "retry" else "tool_calls"
     fingerprint = None if request.kind == "retry" else request.fingerprint
-    if not run.kill_for(agents) and first_time(books.tx, request.id, remember=False):
+    if not run.kill_for(agents) and first_time(books.tx, run, request.id, remember=False):
         refusing = (b for b in bounds if not b.shadow and _refuses(b, "tool", fingerprint, dimension))
         if request.optional and (bound := next(refusing, None)):
             return wire.Decision(decision="kill", kill=bound.kill(bound.outer or run, now, by).to_wire())
@@ -285,6 +289,6 @@ def charge(books: Books, request: wire.Charge) -> wire.Decision:
             if not run.kill_for(agents):
                 _use_retry(books, run, agents)
         if not run.kill_for(agents):
-            first_time(books.tx, request.id)
+            first_time(books.tx, run, request.id)
     books.save()
     return status.decision(run, agents, bounds, now)

@@ -190,7 +190,7 @@ class _Replayer:
         usage = wire.TokenUsage(input_tokens=call.input_tokens or 0, output_tokens=call.output_tokens or 0)
         same = {"id": next(self._ids), "run_id": run.key, "usd": min((call.nano_usd or 0) / NANO, 10**9)}
         needs = {"input_tokens": usage.input_tokens, "max_output_tokens": usage.output_tokens}
-        request = wire.Reserve.model_validate(same | needs | {"agents": [call.agent] if call.agent else []})
+        request = wire.Reserve.model_validate(same | needs | {"agents": call.agents})
         if self._heed(tx, run, self._ledger.reserve(tx, request)):
             self._heed(tx, run, self._ledger.settle(tx, wire.Settle.model_validate(same | {"usage": usage})))
         else:

@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import msgspec
 
-from killcord.budgets import bounds, history
-from killcord.budgets.accounts import Kill, Outer, Run, SharedAccount, Spend
+from killcord.budgets import archiving, bounds, history
+from killcord.budgets.accounts import Kill, Outer, Run, SharedAccount, Spend, decode_run
+from killcord.budgets.archiving import RESUMABLE_FOR
 from killcord.budgets.bounds import Bound
 from killcord.budgets.dimensions import SPEND
 from killcord.budgets.history import Call
@@ -25,14 +26,12 @@ KILLS = "kills"
 QUIET = 15 * MINUTE
 """A run known only from spans is abandoned after this long without one."""
 STRAGGLER_QUIET = MINUTE
-RESUMABLE_FOR = 7 * DAY
 _WINDOW_KEPT = 8 * DAY
 _UNUSED_ACCOUNT_KEPT = 90 * DAY
 _PASSED_ON = (*SPEND, "tool_calls", "retries")
 """The limits of a run that bind the runs inside it. Its deadline reaches them as its kill."""
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_run = msgspec.msgpack.Decoder(Run).decode
 _decode_account = msgspec.msgpack.Decoder(SharedAccount).decode
 
 
@@ -48,6 +47,7 @@ class Books:
         self.tx, self.now, self.policy = tx, tx.now, policy
         self.runs: dict[str, Run] = {}
         self.calls: list[Call] = []
+        self._idle: dict[str, Run] = {}
         self._observers, self._lock = observers, lock
         self._accounts: dict[str, SharedAccount] = {}
         self._moves: dict[str, SharedAccount] = {}
@@ -65,6 +65,11 @@ class Books:
         outer: set[str] = set()
         for run_id, state in self.tx.rows_in("SELECT id, state FROM runs WHERE id IN ({})", run_ids):
             outer.update(self.runs.setdefault(run_id, decode_run(state)).outer)
+        for run in archiving.archived_runs(self.tx, set(run_ids) - self.runs.keys()):
+            if self.now - run.active_ns >= RESUMABLE_FOR or run.resumable:
+                self._idle[run.id] = run
+            else:
+                outer.update(self.runs.setdefault(run.id, run).outer)
         if outer := outer - self.runs.keys() - set(run_ids):
             self.load(outer)
 
@@ -85,45 +90,62 @@ class Books:
         return self.runs[run_id]
 
     def create(self, run_id: str, started_ns: int) -> Run:
-        run = self.runs[run_id] = Run(run_id, self.now, self.now, started_ns)
+        if idle := self._idle.get(run_id):
+            run = archiving.unspent(idle)
+            run.received_ns, run.active_ns, run.started_ns = self.now, self.now, started_ns
+        else:
+            run = Run(run_id, self.now, self.now, started_ns)
+        self.runs[run_id] = run
         return run
 
     def plan(self, run: Run) -> Plan:
         if (plan := self._plans.get(run.id)) is None:
-            plan = self._plans[run.id] = self.policy.plan(labels := run.labels())
-            self._shares[run.id] = [(b, labels.get(b.per)) for b in plan.shared if b.per == "agent" or b.per in labels]
+            plan = self._plans[run.id] = self.policy.plan(run.labels())
         return plan
 
     def shares(self, run: Run) -> list[tuple[Budget, str | None]]:
-        """The shared budgets that the run has an account in, each with the value of its `per`."""
-        if run.id not in self._plans:
-            self.plan(run)
-        return self._shares[run.id]
+        """The shared budgets that match the run or any run around it, each with the value of its `per`."""
+        if (found := self._shares.get(run.id)) is None:
+            around = [outer.labels() for outer, _ in self.around(run.outer)] or run.enclosing
+            found = self._shares[run.id] = self.policy.shares([run.labels(), *around])
+        return found
 
-    def label(self, run: Run, name: str | None, service: str | None, version: str | None, tags: dict[str, str]) -> None:
-        """Fill in what the run lacks, and bring what it has spent to the shared accounts that now apply."""
-        labelled = (run.name or name, run.service or service, run.version or version, tags | run.tags)
-        if labelled != (run.name, run.service, run.version, run.tags):
-            self._share_all(run, -1)
-            run.name, run.service, run.version, run.tags = labelled
-            self._plans.pop(run.id, None)
-            self._share_all(run, 1)
+    def label(
+        self,
+        run: Run,
+        name: str | None,
+        service: str | None,
+        version: str | None,
+        tags: dict[str, str],
+        enclosing: list[dict[str, str]] | None = None,
+    ) -> bool:
+        """Fill in what the run lacks, and say if it did. Its spend moves to the shared accounts that now apply."""
+        enclosing = run.enclosing if enclosing is None else enclosing
+        labelled = (run.name or name, run.service or service, run.version or version, tags | run.tags, enclosing)
+        if labelled == (run.name, run.service, run.version, run.tags, run.enclosing):
+            return False
+        self._share_all(run, -1)
+        run.name, run.service, run.version, run.tags, run.enclosing = labelled
+        self._plans.pop(run.id, None)
+        self._shares.clear()
+        self._share_all(run, 1)
+        return True
 
     def _share_all(self, run: Run, sign: int) -> None:
-        for agent, hours in run.hours.items():
-            for hour, spend in hours.items():
-                self.share(run, agent or None, hour * HOUR, spend, sign)
+        for agents, at, spend in run.spent():
+            self.share(run, agents, at, spend, sign)
 
-    def share(self, run: Run, agent: str | None, at: int, spend: Spend, sign: int = 1) -> None:
-        for _, account_id in self.shared(run, agent, at):
+    def share(self, run: Run, agents: Sequence[str], at: int, spend: Spend, sign: int = 1) -> None:
+        for _, account_id in self.shared(run, agents, at):
             self._moves[account_id].used.add(spend, sign)
 
-    def shared(self, run: Run, agent: str | None, at: int) -> list[tuple[Budget, str]]:
-        """The shared budgets that a call by this agent at this time draws on, each with its account's id."""
+    def shared(self, run: Run, agents: Sequence[str], at: int) -> list[tuple[Budget, str]]:
+        """The shared budgets that a call inside these agents at this time draws on, each with its account's id."""
+        if run.outer:
+            agents = [*(agent for around in run.outer.values() for agent in around), *agents]
         found = []
         for budget, label in self.shares(run):
-            value = agent if budget.per == "agent" else label
-            if value is not None and budget.covers(agent):
+            for value in budget.scopes(label, agents):
                 starts, ends = budget.period(at)
                 account_id, scope = _account_names(budget, value, starts)
                 if account_id not in self._moves:
@@ -166,13 +188,14 @@ class Books:
             run.agent(name).used.add(spend)
         for dimension in SPEND if run.outer else ():
             self.draw(run, dimension, getattr(spend, dimension))
-        hours = run.hours.setdefault(call.agent or "", {})
+        path = call.agents
+        hours = run.hours.setdefault("\0".join(path), {})
         if (spent := hours.get(at // HOUR)) is None:
             hours[at // HOUR] = spend
         else:
             spent.add(spend)
         if self.shares(run):
-            self.share(run, call.agent, at, spend)
+            self.share(run, path, at, spend)
         if call.input_tokens is None or call.output_tokens is None:
             run.unreported_calls += sign
         if call.estimated or call.unpriced:
@@ -273,6 +296,8 @@ class Books:
             for run, before in turned:
                 if before in ("failed", "killed") and (run.id in gone or run.state == "completed"):
                     observer.recovered(tx, run.record(deleted=run.id in gone))
+                elif run.resumable and run.state == "completed":
+                    observer.completed(tx, run.record())
 
     def _recount(self, run: Run, gone: bool) -> str | None:
         """Count a finished run once, under its latest outcome. If that changed, return what it was."""
@@ -298,7 +323,8 @@ class Books:
         timed = [name for name, meter in run.agents.items() if meter.running_since_ns is not None]
         clocks = [bound for bound in self.bounds(run, timed) if bound.dimension == "seconds"]
         noted = {kill.budget for kill in run.shadow_kills}
-        return min(self.now + min(bound.left(self.now) for bound in clocks if bound.budget not in noted), FOREVER)
+        left = (bound.left(self.now) for bound in clocks if not (bound.shadow and bound.budget in noted))
+        return min(self.now + min(left, default=FOREVER), FOREVER)
 
     def _save_accounts(self) -> None:
         if self._moves:

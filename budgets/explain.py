@@ -50,11 +50,12 @@ def prices(policy: Policy) -> list[Row]:
 
 def limits(policy: Policy, run: Run, agent: str | None) -> list[Row]:
     """Every bound that the ledger would put on this run, and on this agent in it, before code tightens any."""
+    agents = [agent] if agent else []
     by_scope: dict[str, list[bounds.Bound]] = {}
 
     def look(tx: Tx) -> None:
         books = Books(tx, policy, lock=False)
-        for bound in books.bounds(run, [agent] if agent else [], books.shared(run, agent, tx.now)):
+        for bound in books.bounds(run, agents, books.shared(run, agents, tx.now)):
             account = bound.account
             scope = (
                 account.scope if isinstance(account, SharedAccount) else f"agent {agent!r}" if bound.agent else "run"

@@ -33,6 +33,12 @@ class Call(Record):
     estimated: bool = False
     retry: bool = False
     stage: str | None = None
+    outer_agents: list[str] | None = None
+    """The agents that `agent` was working inside, the outermost first."""
+
+    @property
+    def agents(self) -> list[str]:
+        return [] if self.agent is None else [*(self.outer_agents or ()), self.agent]
 
 
 class RunRecord(Record):
@@ -61,3 +67,5 @@ class RunRecord(Record):
     kill_message: str | None
     shadow_kill_reason: str | None
     error: str | None
+    may_repeat: bool = False
+    """History may have an earlier row of this run, from before the ledger let it go. The `runs` view joins the two."""

@@ -39,21 +39,21 @@ class Hold(msgspec.Struct, array_like=True, gc=False):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Hold).decode
+decode = msgspec.msgpack.Decoder(Hold).decode
 
 
 def get(tx: Tx, call_id: str) -> Hold | None:
     row = tx.row("SELECT state FROM holds WHERE id = ?", (call_id,))
-    return _decode(row[0]) if row else None
+    return decode(row[0]) if row else None
 
 
 def put(tx: Tx, hold: Hold, lease_ns: int = 0) -> None:
     call, held = hold.call, hold.stage is Stage.HELD
     keep_until = None if held else tx.now + (DAY if hold.stage is Stage.ESTIMATED else RESEND_WINDOW)
     tx.execute(
-        "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+        "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "response_id = excluded.response_id, due_ns = excluded.due_ns, keep_until_ns = excluded.keep_until_ns, "
-        "state = excluded.state",
+        "state = excluded.state, stage = excluded.stage",
         (
             call.id,
             call.run_id,
@@ -62,6 +62,7 @@ def put(tx: Tx, hold: Hold, lease_ns: int = 0) -> None:
             tx.now + lease_ns if held else None,
             keep_until,
             _encode(hold),
+            int(hold.stage),
         ),
     )
 
@@ -81,9 +82,7 @@ def exist(tx: Tx) -> bool:
 
 
 def answered_as(tx: Tx, response_ids: Iterable[str]) -> list[Hold]:
-    return [
-        _decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE response_id IN ({})", response_ids)
-    ]
+    return [decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE response_id IN ({})", response_ids)]
 
 
 def runs_with_any(tx: Tx, run_ids: Iterable[str]) -> set[str]:
@@ -96,8 +95,8 @@ def started_within(tx: Tx, run_id: str, first_ns: int, last_ns: int, most: int) 
         "SELECT state FROM holds WHERE run_id = ? AND started_ns BETWEEN ? AND ? ORDER BY started_ns LIMIT ?",
         (run_id, first_ns, last_ns, most),
     )
-    return [_decode(state) for (state,) in rows]
+    return [decode(state) for (state,) in rows]
 
 
 def named(tx: Tx, call_ids: Iterable[str]) -> list[Hold]:
-    return [_decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE id IN ({})", call_ids)]
+    return [decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE id IN ({})", call_ids)]

@@ -1,6 +1,7 @@
 """The one door to the budget rules. Every method works inside the caller's transaction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from killcord import wire
 from killcord.budgets import admission, lifecycle, metered, status, sweep, telemetry
@@ -9,7 +10,8 @@ from killcord.budgets.books import Books
 from killcord.budgets.gauges import Gauges, gauges
 from killcord.budgets.observer import RunObserver
 from killcord.budgets.policy import Policy
-from killcord.storage.database import Tx
+from killcord.storage import sweeping
+from killcord.storage.database import Database, Tx
 
 
 class Ledger:
@@ -57,8 +59,12 @@ class Ledger:
     def meter(self, tx: Tx, readings: Sequence[metered.Reading]) -> None:
         metered.charge(self._books(tx), readings)
 
-    def sweep(self, tx: Tx) -> bool:
-        return sweep.sweep(self._books(tx))
+    def sweeps(self, db: Database) -> list[Callable[[], bool]]:
+        """Each acts on one slice of what is due by the clock, in its own transaction, and says if there was any."""
+        return [
+            partial(sweeping.sweep, db, "holds", "due_ns", lambda tx, ids: sweep.expire_holds(self._books(tx), ids)),
+            partial(sweeping.sweep, db, "runs", "due_ns", lambda tx, ids: sweep.check_runs(self._books(tx), ids)),
+        ]
 
     def status(self, tx: Tx, run_id: str) -> wire.RunStatus | None:
         return next(iter(self.statuses(tx, [run_id])), None)

@@ -1,12 +1,14 @@
 """Opening and ending guarded runs and agents, and what an operator can do to them."""
 
+import json
+
 from killcord import wire
 from killcord.budgets import bounds, metered, status
 from killcord.budgets.accounts import Kill, Meter, Run
 from killcord.budgets.books import KILLS, Books
 from killcord.budgets.dimensions import SPEND, Limits, from_wire
-from killcord.storage.database import Tx
-from killcord.storage.expiry import RESEND_WINDOW
+from killcord.errors import Conflict
+from killcord.storage.database import DAY, Tx
 
 MAX_DEPTH = 16
 """How many of the runs around it a run draws on: the outermost, and its own parent."""
@@ -16,12 +18,14 @@ class NotApplicable(Exception):
     """An operator's request that does not fit the run as it is."""
 
 
-def first_time(tx: Tx, request_id: str, *, remember: bool = True) -> bool:
-    """Whether this request has not been applied yet. The caller holds its run's lock."""
-    if tx.row("SELECT 1 FROM applied WHERE id = ?", (request_id,)):
+def first_time(tx: Tx, run: Run, request_id: str, *, remember: bool = True) -> bool:
+    """Whether this request has not been applied to the run yet. The caller holds the run's lock."""
+    key = json.dumps([run.id, request_id])
+    # Format 1 kept the request's id alone.
+    if tx.row("SELECT 1 FROM applied WHERE id IN (?, ?)", (key, request_id)):
         return False
     if remember:
-        tx.execute("INSERT INTO applied VALUES (?, ?) ON CONFLICT DO NOTHING", (request_id, tx.now + RESEND_WINDOW))
+        tx.execute("INSERT INTO applied VALUES (?, ?) ON CONFLICT DO NOTHING", (key, tx.now + DAY))
     return True
 
 
@@ -41,6 +45,8 @@ def open_run(books: Books, request: wire.OpenRun) -> wire.Decision:
     books.load({request.id, request.outer_run_id or request.id})
     run = books.runs.get(request.id) or books.create(request.id, books.now)
     outer = books.runs.get(request.outer_run_id or "")
+    # A run learns its conversation from spans, so the one around it may have one that nobody chose.
+    _check_identity(run, {k: v for k, v in outer.tags.items() if k != "conversation"} if outer else {}, request.tags)
     if outer and outer is not run and run.id not in outer.outer:
         around = [*outer.outer.items(), (outer.id, request.outer_agents)]
         run.outer = dict(around if len(around) <= MAX_DEPTH else around[: MAX_DEPTH - 1] + around[-1:])
@@ -48,6 +54,7 @@ def open_run(books: Books, request: wire.OpenRun) -> wire.Decision:
         run.outer = {}
     books.label(run, request.name, request.service, request.version, (outer.tags if outer else {}) | request.tags)
     run.trace_id = run.trace_id or request.trace_id
+    run.rooted |= request.trace_id is not None
     run.resumable |= request.resumable
     # A built-in limit gives way to the code that opens a run, but not to code that joins it later.
     standing = bounds.tightest((b, b.limit) for b in books.bounds(run) if not b.outer) if run.meter.guarded else {}
@@ -58,6 +65,17 @@ def open_run(books: Books, request: wire.OpenRun) -> wire.Decision:
     decision = _decide(books, run, [])
     metered.note_traced(books.tx, [run.service or ""])
     return decision
+
+
+def _check_identity(run: Run, inherited: dict[str, str], given: dict[str, str]) -> None:
+    """Joining would hand over the run's checkpoints, receipts and budget, so every tag that both have must agree."""
+    for key, value in (inherited | given).items():
+        if run.tags.get(key, value) != value:
+            source = "" if key in given else ", which it takes from the run around it"
+            raise Conflict(
+                f"Run {run.id!r} has the tag {key}={run.tags[key]!r}, and cannot be joined with {key}={value!r}"
+                f"{source}. If this is another job, give it another id, such as {f'{value}/{run.id}'!r}."
+            )
 
 
 def _tighten(meter: Meter, limits: Limits, standing: Limits) -> None:
@@ -100,7 +118,7 @@ def end_agent(books: Books, request: wire.EndAgent) -> wire.Decision:
 
 def _decide(books: Books, run: Run, agents: list[str]) -> wire.Decision:
     by = agents[-1] if agents else None
-    found = books.bounds(run, agents, books.shared(run, by, books.now))
+    found = books.bounds(run, agents, books.shared(run, agents, books.now))
     # A shared account that other runs have overdrawn stops this one at its next call, not for opening or ending.
     books.enforce(run, (bound for bound in found if not (bound.shared_id or bound.outer)), by)
     books.save()
@@ -128,10 +146,10 @@ def top_up(books: Books, request: wire.TopUp) -> wire.RunStatus:
         raise NotApplicable(
             f"Run {run.id!r} has no agent {request.agent!r}. It has: {', '.join(run.agents) or 'none'}."
         )
-    if first_time(books.tx, request.id):
+    if first_time(books.tx, run, request.id):
         kill, added = run.meter.kill, from_wire(request.add)
         meter = run.agent(request.agent) if request.agent else run.meter
-        books.shared(run, None, books.now)
+        books.shared(run, (), books.now)
         shared = books.account(kill.account) if kill and kill.account and not request.agent else None
         for dimension, amount in added.items():
             for account in (meter, shared) if shared and dimension in SPEND else (meter,):

@@ -65,4 +65,4 @@ def _book(books: Books, rows: Iterable[tuple[str, str, str, int, int, int]], sig
     for service, model, kind, tokens, cost, keep_until in rows:
         books.tx.count("metric_tokens", (service, model, kind), sign * tokens)
         stand_in = Run(f"\0{service}", 0, 0, 0, service=service or None)
-        books.share(stand_in, None, keep_until - _RECALLED, Spend(0, tokens, cost), sign)
+        books.share(stand_in, (), keep_until - _RECALLED, Spend(0, tokens, cost), sign)

@@ -14,5 +14,8 @@ class RunObserver(Protocol):
     def failed(self, tx: Tx, run: RunRecord, agent: str | None) -> None:
         """The run ended in the unhandled error `run.error`, and was not killed."""
 
+    def completed(self, tx: Tx, run: RunRecord) -> None:
+        """A run with an id of its own has completed, and the ledger knows of no earlier failure or kill."""
+
     def recovered(self, tx: Tx, run: RunRecord) -> None:
         """A run that had failed or been killed has since completed, or (`run.deleted`) proved to be no run."""

@@ -1,7 +1,7 @@
 """A policy's budgets, and which of them apply to a run."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -38,10 +38,14 @@ class Budget:
         """Whether its accounts span runs."""
         return self.window is not None or self.per not in ("run", "agent")
 
-    def covers(self, agent: str | None) -> bool:
-        if "agent" in self.match:
-            return agent in self.match["agent"]
-        return self.per != "agent" or agent is not None
+    def covers(self, agent: str) -> bool:
+        return "agent" not in self.match or agent in self.match["agent"]
+
+    def scopes(self, label: str | None, agents: Sequence[str]) -> Iterable[str]:
+        """The values of `per` whose accounts a call inside these agents draws on. `label` is its run's."""
+        if self.per == "agent":
+            return filter(self.covers, dict.fromkeys(agents))
+        return (label,) if label is not None and ("agent" not in self.match or any(map(self.covers, agents))) else ()
 
     def period(self, at: int) -> tuple[int, int]:
         """The start and end of the UTC window that holds this moment."""
@@ -81,6 +85,16 @@ class Policy:
 
     def plan(self, labels: Mapping[str, str]) -> Plan:
         return self._plan_cached(tuple((key, labels[key]) for key in self._keys if key in labels))
+
+    def shares(self, runs: Iterable[Mapping[str, str]]) -> list[tuple[Budget, str | None]]:
+        """The shared budgets that match any of these runs' labels, each once for each value of its `per`."""
+        found = (
+            (budget, None if budget.per == "agent" else labels[budget.per])
+            for labels in runs
+            for budget in self.plan(labels).shared
+            if budget.per == "agent" or budget.per in labels
+        )
+        return list(dict.fromkeys(found))
 
     def _plan(self, labels: tuple[tuple[str, str], ...]) -> Plan:
         values = dict(labels)

@@ -39,5 +39,6 @@ SCHEMA = Schema(
         );
         CREATE INDEX metered_by_service ON metered (service)
         """,
+        "ALTER TABLE holds ADD COLUMN stage BIGINT",
     ),
 )

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from killcord.budgets import schema
+from killcord.storage import archive
 from killcord.storage import schema as storage_schema
 from killcord.storage.database import Database
 from killcord.storage.migrations import migrate
@@ -15,5 +16,5 @@ from killcord.storage.sqlite import Sqlite
 def scratch_database() -> Iterator[Database]:
     """Only `transact` sees its tables, as each connection has a memory of its own."""
     with closing(Sqlite(Path(":memory:"))) as db:
-        migrate(db, storage_schema.SCHEMA, schema.SCHEMA)
+        migrate(db, storage_schema.SCHEMA, archive.SCHEMA, schema.SCHEMA)
         yield db

@@ -32,7 +32,7 @@ def decision(
 def run_status(books: Books, run: Run) -> wire.RunStatus:
     now, kill, held = books.now, run.meter.kill, run.meter.held
     own = [bound for bound in books.bounds(run) if not bound.outer]
-    shared = books.bounds(run, shared=books.shared(run, None, now))
+    shared = books.bounds(run, shared=books.shared(run, (), now))
     agents = {}
     for name, meter in run.agents.items():
         found = rules.of_agent(run, books.plan(run), name)

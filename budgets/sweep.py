@@ -7,17 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.budgets import admission, holds
-from killcord.budgets.books import STRAGGLER_QUIET, Books, decode_run, quiet
+from killcord.budgets.accounts import decode_run
+from killcord.budgets.books import STRAGGLER_QUIET, Books, quiet
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import SECOND, Database, Lock, Tx
+from killcord.storage.sweeping import SLICE
 
 log = logging.getLogger(__name__)
-
-_SLICE = 100
-
-
-def anything_due(tx: Tx) -> bool:
-    return any(tx.row(f"SELECT 1 FROM {table} WHERE due_ns <= ? LIMIT 1", (tx.now,)) for table in ("runs", "holds"))
 
 
 def review_deadlines(db: Database) -> None:
@@ -30,8 +26,8 @@ def review_deadlines(db: Database) -> None:
         )
 
     live = [run_id for (run_id,) in db.read(lambda tx: tx.rows("SELECT id FROM runs WHERE due_ns > ?", (tx.now,)))]
-    for start in range(0, len(live), _SLICE):
-        db.transact(partial(make_due, live[start : start + _SLICE]))
+    for start in range(0, len(live), SLICE):
+        db.transact(partial(make_due, live[start : start + SLICE]))
 
 
 def follow_clock(db: Database, clock: SteadyClock) -> None:
@@ -41,7 +37,10 @@ def follow_clock(db: Database, clock: SteadyClock) -> None:
         for table in ("runs", "holds"):
             tx.execute(f"UPDATE {table} SET due_ns = due_ns + ? WHERE due_ns IS NOT NULL", (jump,))
         for (state,) in tx.rows("SELECT state FROM runs WHERE due_ns IS NOT NULL"):
-            run = decode_run(state)
+            try:
+                run = decode_run(state)
+            except msgspec.DecodeError:
+                continue  # The sweep reports it.
             run.active_ns += jump
             for meter in (run.meter, *run.agents.values()):
                 if meter.running_since_ns is not None:
@@ -56,18 +55,21 @@ def follow_clock(db: Database, clock: SteadyClock) -> None:
         )
 
 
-def sweep(books: Books) -> bool:
-    """Expire holds, fire deadlines and close quiet runs, a slice at a time. Returns whether any were due."""
+def expire_holds(books: Books, call_ids: list[str]) -> None:
+    """Charge, as estimates, the calls whose lease has ended."""
     tx, now = books.tx, books.now
-    lapsed = tx.rows("SELECT id, run_id FROM holds WHERE due_ns <= ? ORDER BY due_ns LIMIT ?", (now, _SLICE))
-    due = tx.rows("SELECT id FROM runs WHERE due_ns <= ? ORDER BY due_ns LIMIT ?", (now, _SLICE))
-    books.load({row[-1] for row in lapsed + due})
-    for call_id, run_id in lapsed:
-        # It may have been settled or renewed while this waited for the run's lock.
-        if tx.row("SELECT 1 FROM holds WHERE id = ? AND due_ns <= ?", (call_id, now)) and (
-            hold := holds.get(tx, call_id)
-        ):
-            admission.close(books, books.runs[run_id], hold, replace(hold.call, ended_ns=now))
+    books.load({run_id for (run_id,) in tx.rows_in("SELECT run_id FROM holds WHERE id IN ({})", call_ids)})
+    # Each may have been settled or renewed while this waited for its run's lock.
+    for (state,) in tx.rows_in("SELECT state FROM holds WHERE due_ns <= ? AND id IN ({})", call_ids, (now,)):
+        hold = holds.decode(state)
+        admission.close(books, books.runs[hold.call.run_id], hold, replace(hold.call, ended_ns=now))
+    check_runs(books, [])
+
+
+def check_runs(books: Books, run_ids: list[str]) -> None:
+    """Fire deadlines and close quiet runs, among these and any others that are loaded."""
+    now = books.now
+    books.load(run_ids)
     for run in books.runs.values():
         if not run.running:
             continue
@@ -86,4 +88,3 @@ def sweep(books: Books) -> bool:
             books.enforce(run, (bound for bound in books.bounds(run, timed) if bound.dimension == "seconds"), None)
             run.active_ns = now
     books.save()
-    return bool(lapsed or due)

@@ -33,8 +33,10 @@ class Activity(msgspec.Struct, gc=False):
     tool_calls: dict[str | None, int] = {}
     agent_ns: dict[str, int] = {}
     """How much longer each agent's spans say that it ran."""
-    agents_of_guarded: dict[str, str] = {}
-    """By call id: the agent that spans name for a guarded call that had none."""
+    agents_of_guarded: dict[str, list[str]] = {}
+    """By call id: the agents that spans name, the outermost first, for a guarded call that had none."""
+    enclosing: list[dict[str, str]] | None = None
+    """The labels of the runs whose spans are around this run's, if they have changed."""
 
 
 def observe(books: Books, activities: Mapping[str, Activity]) -> dict[str, Kill]:
@@ -54,7 +56,9 @@ def observe(books: Books, activities: Mapping[str, Activity]) -> dict[str, Kill]
     for run, activity, shared in charged:
         if not run.meter.kill:
             agents = {call.agent for call in activity.added}
-            agents.update(activity.tool_calls, activity.agent_ns, activity.agents_of_guarded.values())
+            agents.update(
+                activity.tool_calls, activity.agent_ns, (path[-1] for path in activity.agents_of_guarded.values())
+            )
             by = activity.added[-1].agent if activity.added else None
             books.enforce(run, books.bounds(run, sorted(filter(None, agents)), shared), by)
     books.save()
@@ -64,8 +68,8 @@ def observe(books: Books, activities: Mapping[str, Activity]) -> dict[str, Kill]
 
 def _charge(books: Books, run: Run, activity: Activity, added: set[str]) -> list[tuple[Budget, str]]:
     """Returns the shared accounts that the batch may have put over."""
-    tagged = bool(run.hours) and not activity.tags.keys() <= run.tags.keys()
-    books.label(run, activity.name, activity.service, activity.version, activity.tags)
+    enclosing = None if run.meter.guarded else activity.enclosing
+    relabelled = books.label(run, activity.name, activity.service, activity.version, activity.tags, enclosing)
     run.trace_id = run.trace_id or activity.trace_id
     run.evidence += activity.evidence
     run.active_ns = run.active_ns if run.meter.guarded and run.running else books.now
@@ -76,8 +80,8 @@ def _charge(books: Books, run: Run, activity: Activity, added: set[str]) -> list
     for call in activity.added:
         books.charge(run, [call.agent] if call.agent else [], call, call.started_ns)
     books.calls += activity.added
-    for call_id, name in activity.agents_of_guarded.items():
-        _attribute(books, run, call_id, name)
+    for call_id, agents in activity.agents_of_guarded.items():
+        _attribute(books, run, call_id, agents)
     for agent, change in activity.tool_calls.items():
         run.meter.tools_seen += change
         if agent:
@@ -89,10 +93,10 @@ def _charge(books: Books, run: Run, activity: Activity, added: set[str]) -> list
         _follow(books, run, activity)
     if not books.shares(run):
         return []
-    spent = {(call.agent or "", call.started_ns // HOUR) for call in activity.added}
-    if tagged:
-        spent.update((agent, hour) for agent, hours in run.hours.items() for hour in hours)
-    return list(dict.fromkeys(pair for agent, hour in spent for pair in books.shared(run, agent or None, hour * HOUR)))
+    spent = {(call.agent, *(call.outer_agents or ()), call.started_ns // HOUR): call for call in activity.added}
+    places = [(call.agents, call.started_ns) for call in spent.values()]
+    places += [(agents, at) for agents, at, _ in run.spent()] if relabelled else ()
+    return list(dict.fromkeys(pair for agents, at in places for pair in books.shared(run, agents, at)))
 
 
 def _follow(books: Books, run: Run, activity: Activity) -> None:
@@ -103,6 +107,7 @@ def _follow(books: Books, run: Run, activity: Activity) -> None:
         run.last_span_ns = max(run.last_span_ns, activity.last_ns)
         run.meter.elapsed_ns = run.last_span_ns - run.started_ns
     ending = activity.ending
+    run.rooted |= bool(ending and ending.certain)
     ended = run.outcome in ("completed", "failed")
     if ending and not ending.certain:
         run.likely_ending, ending = ending if ending.at_ns >= run.last_span_ns else None, None
@@ -113,13 +118,13 @@ def _follow(books: Books, run: Run, activity: Activity) -> None:
         run.running = True
 
 
-def _attribute(books: Books, run: Run, call_id: str, agent: str) -> None:
+def _attribute(books: Books, run: Run, call_id: str, agents: list[str]) -> None:
     hold = holds.get(books.tx, call_id)
     if hold is None or hold.call.agent:
         return
-    before, hold.call = hold.call, replace(hold.call, agent=agent)
+    before, hold.call = hold.call, replace(hold.call, agent=agents[-1], outer_agents=agents[:-1] or None)
     if hold.stage in (Stage.ESTIMATED, Stage.SETTLED):
         books.charge(run, [], before, before.received_ns, -1)
-        books.charge(run, [agent], hold.call, before.received_ns)
+        books.charge(run, agents[-1:], hold.call, before.received_ns)
         books.calls.append(hold.call)
     holds.replace(books.tx, hold)

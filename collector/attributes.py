@@ -11,7 +11,7 @@ from killcord.collector.otlp import Attribute
 
 OWN_PREFIX = "killcord."
 MAX_TEXT = 4096
-_WHOLE = ("metadata",)
+_WHOLE = ("metadata", "may_hold_secrets")
 _UNREPEATED = ("response_id", "call_id", "plain_request_id")
 _REMEMBERED = 30_000
 _SHORT = 200

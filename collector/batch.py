@@ -12,9 +12,11 @@ from killcord.collector.dialects import MAX_NAME, short
 from killcord.collector.nodes import Kind, Node, Origin
 from killcord.collector.otlp_json import UNREADABLE
 from killcord.recovery.report import TRIGGERS
+from killcord.redaction import MAX_ERROR
 from killcord.storage.database import DAY
 
 MAX_TAGS = 32
+NO_MESSAGE = "The span ended in an error."
 _TAG_PREFIX = "killcord.tag."
 _STATUS_ERROR = 2
 _REMOTE_PARENT = 0x300
@@ -36,6 +38,8 @@ class Batch(msgspec.Struct, array_like=True):
     """Where each request's spans end."""
     invalid: dict[int, str] = {}
     """By position: why a span is refused."""
+    to_redact: list[int] | None = None
+    """The positions of the spans that may hold a secret. None if no resource does either."""
 
 
 def read(requests: list[bytes], now: int) -> Batch:
@@ -46,7 +50,9 @@ def read(requests: list[bytes], now: int) -> Batch:
             described = tuple(resource.resource.attributes)
             # The cache would keep a large resource alive.
             describe = _describe if sum(map(len, described)) < 8192 else _describe.__wrapped__
-            found = describe(described)
+            found, has_command = describe(described)
+            if has_command:
+                batch.to_redact = batch.to_redact or []
             for scope in resource.scope_spans:
                 batch.origins.append(Origin(short(text(scope.scope.name)), *found))
                 _read_spans(batch, scope.spans, now)
@@ -63,12 +69,14 @@ decode = msgspec.msgpack.Decoder(Batch).decode
 
 
 @lru_cache(maxsize=256)
-def _describe(resource: tuple[bytes, ...]) -> tuple[str | None, str | None, str | None, dict[str, str]]:
+def _describe(resource: tuple[bytes, ...]) -> tuple[tuple[str | None, str | None, str | None, dict[str, str]], bool]:
+    """The fields of an `Origin`, and whether the resource has a command line."""
     found = attributes.scalars(resource)
     service, version, run = (
         short(found.get(key, "")) for key in ("service.name", "service.version", "killcord.run.id")
     )
-    return service or None, version or None, run or None, _tags(found)
+    has_command = any(b"process.command_" in attribute for attribute in resource)
+    return (service or None, version or None, run or None, _tags(found)), has_command
 
 
 def _read_spans(batch: Batch, spans: Any, now: int) -> None:
@@ -92,7 +100,7 @@ def _read_spans(batch: Batch, spans: Any, now: int) -> None:
             batch.invalid[len(batch.nodes)] = "a span id must be 8 bytes (16 hex digits) and not all zero"
         else:
             if (status := span.status).code == _STATUS_ERROR:
-                node.error = text(status.message)[: attributes.MAX_TEXT] or "The span ended in an error."
+                node.error = text(status.message)[: 4 * MAX_ERROR] or NO_MESSAGE
             node.entry = span.kind in _ENTRY_KINDS or span.flags & _REMOTE_PARENT == _REMOTE_PARENT
             fields, own = attributes.pick(span.attributes[:])
             dialects.read(node, fields, origin)
@@ -100,6 +108,9 @@ def _read_spans(batch: Batch, spans: Any, now: int) -> None:
                 node.marked, node.tags = True, (node.tags or {}) | _tags(own) or None
                 if not own.keys().isdisjoint(TRIGGERS):
                     node.report, node.name = own, name
+            if node.error or status.message or fields.may_hold_secrets or span.events:
+                batch.to_redact = batch.to_redact or []
+                batch.to_redact.append(len(batch.nodes))
         batch.trace_ids.append(trace_id)
         batch.nodes.append(node)
 

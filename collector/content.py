@@ -20,10 +20,10 @@ def _words(text: str) -> frozenset[str]:
 
 _CONTENT = _words(
     "agents answer args argument arguments backstory body capabilities choice choices command completion completions "
-    "content contents data definitions description document documents embedding embeddings events goal history input "
-    "inputs instruction instructions message messages msg output outputs parameters params payload prompt prompts "
-    "query question reasoning reply request response result results schema stacktrace task tasks text thinking tools "
-    "transcript value values variables"
+    "content contents data definitions description document documents embedding embeddings error events goal history "
+    "input inputs instruction instructions message messages msg output outputs parameters params payload prompt "
+    "prompts query question reasoning reply request response result results schema stack stacktrace task tasks "
+    "text thinking tools transcript value values variables"
 )
 _FACTS = _words(
     "code count fingerprint id length method mode model name reason reasons role status tier timestamp tokens type "

@@ -1,7 +1,7 @@
 """Counts each call, tool call and run once, and revises the count as later spans show more."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -9,10 +9,11 @@ from killcord.budgets.accounts import Ending
 from killcord.budgets.history import Call
 from killcord.budgets.prices import Prices, Usage
 from killcord.budgets.telemetry import Activity
-from killcord.collector import guarded, merging, twins
+from killcord.collector import archiving, guarded, identity, merging, twins
+from killcord.collector.archiving import Past
 from killcord.collector.batch import MAX_TAGS, Batch
 from killcord.collector.merging import Group, Seen
-from killcord.collector.nodes import Charge, Kind, Node
+from killcord.collector.nodes import COUNTED, Charge, Kind, Node
 from killcord.collector.traces import Head, Part, Trace, TraceStore
 from killcord.recovery.report import Report
 from killcord.storage.database import Lock, Tx
@@ -25,23 +26,32 @@ _TOOL, _AGENT, _MODEL = Kind.TOOL, Kind.AGENT, Kind.MODEL
 
 
 class Count:
-    """One batch's effect: `activities` for budgets, `reports` for recovery, and which spans were `resent`."""
+    """One batch's effect: `activities` for budgets, `reports` for recovery, and which spans were `resent`.
 
-    def __init__(self, tx: Tx, store: TraceStore, prices: Prices, batch: Batch) -> None:
+    `again` has the keys of sightings that are to be weighed once more.
+    """
+
+    def __init__(self, tx: Tx, store: TraceStore, prices: Prices, batch: Batch, again: Collection[bytes] = ()) -> None:
         self._tx, self._store, self._prices = tx, store, prices
         self.activities: dict[str, Activity] = defaultdict(Activity)
         self.reports: list[Report] = []
         self.resent: list[int] = []
+        self._runs_of_archived: dict[bytes, str] = {}
         tx.lock(Lock.TRACES)
         new = self._admit(batch)
+        self.warnings = identity.separate_tenants(tx, self._traces.values())
         changed = [one for trace in list(self._traces.values()) for one in self._place(trace)]
-        self._cluster(changed, [one for one in changed if id(one.node) in new])
-        self._charge(changed)
+        arrived = [one for one in changed if id(one.node) in new]
+        for one in archiving.already_counted(tx, [one for one in arrived if one.node.end < tx.now - archiving.LATE]):
+            one.node.call_id = COUNTED
+        self._cluster(changed, arrived)
+        self._charge(changed + self._seen(again))
         store.save(tx, self._traces.values())
 
     def run_of(self, trace_id: bytes, span_id: bytes) -> str:
         trace = self._traces[trace_id]
-        return trace.nodes[span_id].run or trace.hex
+        node = trace.nodes.get(span_id)
+        return (node.run if node else self._runs_of_archived.get(trace_id + span_id)) or trace.hex
 
     def _admit(self, batch: Batch) -> set[int]:
         """Add the spans that are new to their traces, and return their identities."""
@@ -51,11 +61,17 @@ class Count:
         if batch.invalid:
             valid = ((key, [at for at in found if at not in batch.invalid]) for key, found in arrivals.items())
             arrivals = {trace_id: positions for trace_id, positions in valid if positions}
-        self._traces = self._store.load(self._tx, arrivals.keys())
+        tx, traces = self._tx, self._store.load(self._tx, arrivals.keys())
+        self._traces = traces
+        pasts = archiving.recall(tx, [key for key in arrivals if key not in traces or traces[key].head.archived])
+        recent = tx.now - archiving.LATE
+        late = zip(batch.trace_ids, batch.nodes, strict=True)
+        dropped = archiving.dropped(tx, [(key, node) for key, node in late if node.end < recent and key not in pasts])
         admitted: set[int] = set()
         for trace_id, positions in arrivals.items():
-            if (trace := self._traces.get(trace_id)) is None:
-                trace = self._traces[trace_id] = Trace(trace_id, Head(self._tx.now))
+            past = pasts.get(trace_id)
+            if (trace := traces.get(trace_id)) is None:
+                trace = traces[trace_id] = Trace(trace_id, Head(tx.now, archived=past is not None))
             new: dict[bytes, Node] = {}
             origins: dict[int, int] = {}
             for position in positions:
@@ -64,13 +80,30 @@ class Count:
                     self.resent.append(position)
                     self.activities.setdefault(known.run or trace.hex, Activity())
                     continue
+                if (past or dropped) and self._was_archived(position, trace, node, past, id(node) in dropped):
+                    continue
                 if node.origin not in origins:
                     origins[node.origin] = trace.origin(batch.origins[node.origin])
                 # The batch stays as it came, as the transaction may be run again.
                 new[node.id] = replace(node, origin=origins[node.origin])
+                if past:
+                    past.hand_down(new[node.id])
             trace.add(list(new.values()))
+            for node in past.repeating(trace) if past else ():
+                self._cover(trace, node)
             admitted.update(map(id, new.values()))
         return admitted
+
+    def _was_archived(self, position: int, trace: Trace, node: Node, past: Past | None, dropped: bool) -> bool:
+        """A span of a trace that the archive has dropped may yet be new, so it is stored, though it is not charged."""
+        context, key = past.find(node.id) if past else None, trace.id + node.id
+        if context is None and not dropped:
+            return False
+        if context or key in self._runs_of_archived:
+            self.resent.append(position)
+        run = self._runs_of_archived[key] = (context.run if context else node.run) or trace.hex
+        self.activities.setdefault(run, Activity())
+        return True
 
     def _place(self, trace: Trace) -> list[Seen]:
         """Put each changed span in its run, and return those that may be calls."""
@@ -88,8 +121,11 @@ class Count:
                 parent = nodes.get(node.parent)
                 self._describe(trace, part, node, parent)
                 if node.marked:
+                    part.marked = True
                     self._book(trace, node, parent, activity)
             self._summarise(trace, part, activity, named=run is not None)
+        for run_id, enclosing in identity.newly_enclosed(trace) if by_run and len(head.parts) > 1 else ():
+            self.activities[run_id or trace.hex].enclosing = enclosing
         return [Seen(trace, node, node.sighting) for node in trace.changed.values() if node.sighting is not None]
 
     @staticmethod
@@ -111,6 +147,8 @@ class Count:
         certain = not node.parent or (parent is not None and parent.run != node.run)
         if certain or (node.entry and parent is None):
             trace.head.rooted |= parent is None
+            if parent is not None:
+                part.above = parent.id
             if (ending := Ending(node.end, node.error, node.agent, certain)).beats(part.ending):
                 part.ending, part.origin = ending, node.origin
                 part.name = node.agent or node.name
@@ -218,7 +256,10 @@ class Count:
             if position not in known:
                 charges[id(home.node)] = self._price(home, group)
             elif (hold := known[position]) and home.node.agent and not hold.call.agent:
-                self.activities[hold.call.run_id].agents_of_guarded[hold.call.id] = home.node.agent
+                self.activities[hold.call.run_id].agents_of_guarded[hold.call.id] = [
+                    *home.node.outer_agents,
+                    home.node.agent,
+                ]
         for one in weighed:
             trace, node = one.trace, one.node
             before, after = node.charge, charges.get(id(node))
@@ -240,11 +281,11 @@ class Count:
         node, sighting = home.node, home.sighting if len(group) == 1 else merging.merge(group)
         merged = None if sighting is home.sighting or sighting == home.sighting else sighting
         if sighting.usage is None:
-            return Charge(node.run, node.agent, None, False, merged)
+            return Charge(node.run, node.agent, None, False, merged, node.outer_agents)
         rates = self._prices.rates(
             sighting.provider, sighting.model, sighting.requested_model, node.start, sighting.service_tier
         )
-        return Charge(node.run, node.agent, rates.cost(sighting.usage), rates.unpriced, merged)
+        return Charge(node.run, node.agent, rates.cost(sighting.usage), rates.unpriced, merged, node.outer_agents)
 
 
 def _call(one: Seen, charge: Charge) -> Call:
@@ -272,6 +313,7 @@ def _call(one: Seen, charge: Charge) -> Call:
         usage.reasoning,
         charge.nano_usd,
         charge.unpriced,
+        outer_agents=list(charge.outer_agents) if charge.outer_agents else None,
     )
 
 

@@ -87,6 +87,11 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     ),
     "total": ("llm.token_count.total", "ai.usage.totalTokens", _USAGE + "total_tokens", "llm.usage.total_tokens"),
     "logfire_type": ("logfire.span_type",),
+    "may_hold_secrets": (
+        *("error", "error.message", "error.stack", "exception.message", "exception.stacktrace"),
+        *("otel.status_description", "killcord.dead_letter.error"),
+        *("url.full", "url.query", "http.url", "http.target", "db.connection_string", "process.command_line"),
+    ),
     # Claude Code's names are too plain to trust on any span but its own.
     "plain_input": ("input_tokens",),
     "plain_output": ("output_tokens",),

@@ -11,15 +11,16 @@ from itertools import pairwise
 from prometheus_client import CollectorRegistry, Counter
 
 from killcord.budgets.accounts import Kill
+from killcord.budgets.holds import Stage
 from killcord.budgets.ledger import Ledger
 from killcord.collector import batch as batches
-from killcord.collector import otlp, twins
+from killcord.collector import content, guarded, otlp, secrets
 from killcord.collector.batch import Batch
 from killcord.collector.counting import Count
 from killcord.collector.errors import Busy
 from killcord.collector.traces import TraceStore
 from killcord.recovery import reports
-from killcord.storage import expiry
+from killcord.storage import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
 from killcord.storage.spool import Spool
 from killcord.storage.worker import Worker
@@ -38,6 +39,12 @@ class Receipt:
     why: str | None = None
     kills: dict[str, Kill] = field(default_factory=dict)
     """By run id, for each run of the request that is killed."""
+    warnings: set[str] = field(default_factory=set)
+
+    def add(self, other: "Receipt") -> None:
+        self.rejected, self.why = self.rejected + other.rejected, self.why or other.why
+        self.kills |= other.kills
+        self.warnings |= other.warnings
 
 
 @dataclass(slots=True)
@@ -56,9 +63,10 @@ class Ingest:
         ledger: Ledger,
         spool: Spool,
         registry: CollectorRegistry,
-        redact: Callable[[bytes], bytes] | None = None,
+        *,
+        drop_content: bool = False,
     ) -> None:
-        self._db, self._ledger, self._spool, self._redact = db, ledger, spool, redact
+        self._db, self._ledger, self._spool, self._drop_content = db, ledger, spool, drop_content
         self._traces = TraceStore()
         self._waiting: deque[_Waiting] = deque()
         self._worker: asyncio.Task[None] | None = None
@@ -81,10 +89,9 @@ class Ingest:
             if spans:
                 self._in_hand += 1
                 try:
-                    part = await self._take(piece, spans)
+                    receipt.add(await self._take(piece, spans))
                 finally:
                     self._in_hand -= 1
-                receipt = Receipt(receipt.rejected + part.rejected, receipt.why or part.why, receipt.kills | part.kills)
         return receipt
 
     async def _take(self, request: bytes, spans: int) -> Receipt:
@@ -136,7 +143,11 @@ class Ingest:
 
     def _work_for(self, requests: list[bytes], batch: Batch) -> Callable[[Tx], list[Receipt]]:
         kept = b"".join(requests)
-        kept = self._redact(kept) if self._redact else kept
+        if batch.to_redact is not None:
+            kept = secrets.redact_request(kept, batch.to_redact)
+            secrets.redact_nodes((batch.nodes[position] for position in batch.to_redact), self._drop_content)
+        if self._drop_content:
+            kept = content.drop_content(kept)
         return lambda tx: self._commit(tx, kept, batch)
 
     def _commit(self, tx: Tx, kept: bytes, batch: Batch) -> list[Receipt]:
@@ -158,6 +169,8 @@ class Ingest:
         receipts = []
         for start, end in pairwise([0, *batch.ends]):
             receipts.append(receipt := Receipt())
+            if count.warnings:
+                receipt.warnings.update(filter(None, map(count.warnings.get, batch.trace_ids[start:end])))
             for position in range(start, end) if batch.invalid or kills else ():
                 if position in batch.invalid:
                     receipt.rejected += 1
@@ -165,6 +178,21 @@ class Ingest:
                 elif (run_id := count.run_of(batch.trace_ids[position], batch.nodes[position].id)) in kills:
                     receipt.kills[run_id] = kills[run_id]
         return receipts
+
+    def weigh_again(self, stage: Stage) -> bool:
+        """Count afresh the spans that waited for a guarded call to leave this stage. Returns whether there were any."""
+
+        def weigh(tx: Tx, keys: list[bytes]) -> None:
+            tx.lock(Lock.TRACES)
+            tx.rows_in("DELETE FROM guesses WHERE id IN ({}) RETURNING stage", keys)
+            self._ledger.observe(tx, Count(tx, self._traces, self._ledger.policy.prices, Batch(), keys).activities)
+
+        def give_up(key: bytes, tx: Tx) -> None:
+            tx.execute("DELETE FROM guesses WHERE id = ?", (key,))
+
+        keys = self._db.read(lambda tx: guarded.outdated_guesses(tx, stage, sweeping.SLICE))
+        sweeping.isolating(self._db, "guesses", keys, weigh, give_up)
+        return bool(keys)
 
     def watch_backlog(self) -> None:
         """Refuse spans while history is too far behind. Called every second or so, off the event loop."""
@@ -176,10 +204,3 @@ async def _let_others_run() -> None:
     """A decision takes a few turns of the event loop from socket to socket. Let any that waits have them all."""
     for _ in range(6):
         await asyncio.sleep(0)
-
-
-def forget_traces(tx: Tx, before: int) -> bool:
-    tx.lock(Lock.TRACES)
-    forgotten = expiry.forget(tx, "traces", before)
-    tx.rows_in("DELETE FROM trace_pages WHERE trace_id IN ({}) RETURNING page", forgotten)
-    return twins.forget(tx) or bool(forgotten)

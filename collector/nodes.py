@@ -6,6 +6,10 @@ import msgspec
 
 from killcord.budgets.prices import Usage
 
+COUNTED = "(counted)"
+"""The `call_id` of a span whose call was counted from something that has since left the live tables."""
+MAX_OUTER_AGENTS = 16
+
 
 class Kind(IntEnum):
     OTHER = 0
@@ -44,6 +48,7 @@ class Charge(msgspec.Struct, array_like=True, gc=False):
     unpriced: bool
     merged: Sighting | None = None
     """Set when other spans of the call knew more than this one."""
+    outer_agents: tuple[str, ...] = ()
 
 
 class Node(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
@@ -78,3 +83,12 @@ class Node(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     report: dict[str, str] | None = None
     entry: bool = False
     """Its parent is in another process, which may not report here."""
+    outer_agents: tuple[str, ...] = ()
+    """The other agents above it, the outermost first."""
+
+
+def agents_around(agent: str | None, parent: str | None, around_parent: tuple[str, ...]) -> tuple[str, ...]:
+    """The `outer_agents` of a span of this agent, given its parent's agent and `outer_agents`."""
+    if parent is None or parent == agent:
+        return around_parent
+    return tuple(name for name in (*around_parent, parent) if name != agent)[-MAX_OUTER_AGENTS:]

@@ -82,6 +82,7 @@ class Receiver:
         receipt, response = await signal.accept(request), signal.response()
         named = list(receipt.kills.items())[:_KILLS_NAMED]
         notes = [f"killcord: kill run {run_id} ({kill.reason}). {kill.message}" for run_id, kill in named]
+        notes += sorted(receipt.warnings)[:_KILLS_NAMED]
         if receipt.rejected:
             response.partial_success.rejected_spans = receipt.rejected
             notes.insert(0, f"{receipt.rejected} spans were refused: {receipt.why}.")

@@ -28,5 +28,9 @@ SCHEMA = Schema(
         );
         CREATE INDEX meter_streams_kept ON meter_streams (keep_until_ns)
         """,
+        """
+        CREATE TABLE guesses (id {blob} PRIMARY KEY, hold_id TEXT NOT NULL, stage BIGINT NOT NULL);
+        CREATE INDEX guesses_by_stage ON guesses (stage, hold_id)
+        """,
     ),
 )

@@ -10,7 +10,6 @@ from killcord.budgets.metered import Reading
 from killcord.collector.dialects import short
 from killcord.collector.logs import scalars
 from killcord.storage.database import DAY, Lock, Tx
-from killcord.storage.expiry import RESEND_WINDOW
 
 _METRIC = "gen_ai.client.token.usage"
 _TYPES = {"input": "input", "prompt": "input", "output": "output", "completion": "output"}
@@ -21,7 +20,6 @@ _MOST = 10**13
 class Point:
     stream: str
     """A cumulative stream is one counter from its start time on. Each delta is a stream of its own."""
-    cumulative: bool
     total: Reading
 
 
@@ -48,7 +46,7 @@ def points(request: ExportMetricsServiceRequest) -> list[Point]:
                             tokens=round(point.sum),
                             per_call=round(point.sum / max(point.count, 1)),
                         )
-                        found.append(Point(hashlib.sha256(repr(identity).encode()).hexdigest()[:32], cumulative, total))
+                        found.append(Point(hashlib.sha256(repr(identity).encode()).hexdigest()[:32], total))
     return found
 
 
@@ -66,7 +64,7 @@ def increases(tx: Tx, found: list[Point]) -> list[Reading]:
     tx.many(
         "INSERT INTO meter_streams VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "tokens = excluded.tokens, keep_until_ns = excluded.keep_until_ns",
-        [(p.stream, totals.get(p.stream, 0), tx.now + (DAY if p.cumulative else RESEND_WINDOW)) for p in found],
+        [(p.stream, totals.get(p.stream, 0), tx.now + DAY) for p in found],
     )
     return readings
 

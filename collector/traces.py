@@ -4,13 +4,13 @@ A span's run, agent and enclosing spans only ever go from unknown to known, so t
 order, and the work for a whole trace is linear in its size.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import msgspec
 
 from killcord.budgets.accounts import Ending
-from killcord.collector.nodes import Kind, Node, Origin
-from killcord.storage.database import DAY, Tx, replacing
+from killcord.collector.nodes import Kind, Node, Origin, agents_around
+from killcord.storage.database import DAY, Row, Tx, replacing
 from killcord.storage.expiry import RESEND_WINDOW
 
 _INLINE = 64
@@ -30,6 +30,12 @@ class Part(msgspec.Struct, array_like=True, gc=False):
     ending: Ending | None = None
     blame: tuple[int, str] | None = None
     """The start and the agent of the latest span that failed, which is where an unhandled error came from."""
+    marked: bool = False
+    """Its spans make a run."""
+    above: bytes = b""
+    """The span of another run that its topmost span is beneath."""
+    enclosing: list[dict[str, str]] = []
+    """The labels of the runs around it, as the ledger was last told them."""
 
 
 class Head(msgspec.Struct, array_like=True, gc=False):
@@ -40,6 +46,12 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     rooted: bool = False
     nodes: list[Node] = []
     pages: int = 0
+    archived: bool = False
+    """Its earlier spans are in the archive."""
+    guessed: bool = False
+    """A span of it is to be weighed again when a guarded call is settled."""
+    renamed: dict[str, str] = {}
+    """The ids of other tenants' runs that its spans name, each with the id that they are counted under."""
 
 
 class Trace:
@@ -81,6 +93,12 @@ class Trace:
                 if node.id in children:
                     waiting += [nodes[child] for child in children[node.id]]
 
+    def ancestry(self, span_id: bytes) -> Iterator[Node]:
+        """A span and those above it, as far as they have come. It has no end if their parents form a circle."""
+        while node := self.nodes.get(span_id):
+            yield node
+            span_id = node.parent
+
     def origin(self, origin: Origin) -> int:
         origins = self.head.origins
         if origin not in origins:
@@ -94,6 +112,10 @@ def _inherit(node: Node, parent: Node) -> bool:
         node.run, learnt = parent.run, True
     if node.agent is None and parent.agent is not None:
         node.agent, learnt = parent.agent, True
+    if parent.outer_agents or parent.agent != node.agent:
+        around = agents_around(node.agent, parent.agent, parent.outer_agents)
+        if len(around) > len(node.outer_agents):
+            node.outer_agents, learnt = around, True
     is_model = parent.kind is _MODEL
     if node.container is None:
         container = parent.id if parent.sighting is not None and not is_model else parent.container
@@ -121,8 +143,19 @@ class TraceStore:
         self._large: dict[bytes, Trace] = {}
 
     def load(self, tx: Tx, trace_ids: Collection[bytes]) -> dict[bytes, Trace]:
+        return self._read(tx, tx.rows_in("SELECT id, state FROM traces WHERE id IN ({})", trace_ids))
+
+    def remove(self, tx: Tx, trace_ids: Collection[bytes], until: int) -> list[Trace]:
+        """Delete and return those of these traces that are kept until this time at most."""
+        sql = "DELETE FROM traces WHERE keep_until_ns <= ? AND id IN ({}) RETURNING id, state"
+        traces = list(self._read(tx, tx.rows_in(sql, trace_ids, (until,))).values())
+        paged = [trace.id for trace in traces if trace.head.pages]
+        tx.rows_in("DELETE FROM trace_pages WHERE trace_id IN ({}) RETURNING page", paged)
+        return traces
+
+    def _read(self, tx: Tx, rows: list[Row]) -> dict[bytes, Trace]:
         traces = {}
-        for trace_id, state in tx.rows_in("SELECT id, state FROM traces WHERE id IN ({})", trace_ids):
+        for trace_id, state in rows:
             head = _decode_head(state)
             # Out of the cache until this transaction commits, so that a rollback leaves no half-changed trace in it.
             trace = self._large.pop(trace_id, None)
@@ -150,7 +183,9 @@ class TraceStore:
                     head.nodes, head.pages = [], head.pages + 1
                     tx.execute("INSERT INTO trace_pages VALUES (?, ?, ?)", (trace.id, head.pages, _encode(page)))
             if trace.changed:
-                heads.append((trace.id, tx.now + (RESEND_WINDOW if head.rooted else DAY), _encode(head)))
+                heads.append(
+                    (trace.id, tx.now + (RESEND_WINDOW if head.rooted and not head.guessed else DAY), _encode(head))
+                )
                 trace.changed = {}
         tx.insert("traces", heads, replacing("keep_until_ns", "state"))
         if large:

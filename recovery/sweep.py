@@ -1,14 +1,16 @@
 """What happens by the sidecar's own clock: leases end, and what is no longer live is let go."""
 
+from collections.abc import Callable
+from functools import partial
+
 import msgspec
 
 from killcord.recovery import operations
 from killcord.recovery.operation import Operation
 from killcord.recovery.operations import Operations
-from killcord.storage import expiry
-from killcord.storage.database import DAY, Lock, Tx
+from killcord.storage.database import DAY, Database, Lock, Tx
+from killcord.storage.sweeping import sweep
 
-_SLICE = 100
 _LOOK_AGAIN = 7 * DAY
 _HAS_OPEN_LETTER = "SELECT 1 FROM dead_letters WHERE run_id = ? AND kind IN ({}) AND is_open = 1 LIMIT 1".format(
     "'kill', 'failure', 'span', 'stage', 'verification'"
@@ -20,28 +22,26 @@ _HAS_UNKNOWN = (
 _HAS_PENDING_APPROVAL = "SELECT 1 FROM approvals WHERE run_id = ? AND keep_until_ns + 0 IS NULL LIMIT 1"
 
 
-def sweep(tx: Tx) -> bool:
-    """Do one slice of what is due, and return whether there may be more."""
-    slices = (
-        _forget_runs(tx),
-        _forget_letters(tx),
-        _review_operations(tx),
-        len(expiry.forget(tx, "approvals", tx.now)),
-    )
-    return max(slices) >= _SLICE
+def steps(db: Database) -> list[Callable[[], bool]]:
+    """Each does one slice of what is due in one table, and returns whether there may be more."""
+    return [
+        partial(sweep, db, "run_results", "keep_until_ns", _forget_runs),
+        partial(sweep, db, "dead_letters", "keep_until_ns", _forget_letters),
+        partial(sweep, db, "operations", "due_ns", _review_operations),
+        partial(sweep, db, "approvals", "keep_until_ns", _forget_approvals),
+    ]
 
 
-def _due(tx: Tx, table: str, column: str, selected: str = "id") -> list[tuple[str, ...]]:
-    return tx.rows(f"SELECT {selected} FROM {table} WHERE {column} <= ? ORDER BY {column} LIMIT {_SLICE}", (tx.now,))
+def _forget_approvals(tx: Tx, ids: list[str]) -> None:
+    tx.rows_in("DELETE FROM approvals WHERE keep_until_ns <= ? AND id IN ({}) RETURNING id", ids, (tx.now,))
 
 
 def _unresolved(tx: Tx, run_id: str) -> bool:
     return any(tx.row(query, (run_id,)) for query in (_HAS_OPEN_LETTER, _HAS_UNKNOWN, _HAS_PENDING_APPROVAL))
 
 
-def _forget_runs(tx: Tx) -> int:
+def _forget_runs(tx: Tx, due: list[str]) -> None:
     """A run's checkpoints stay for as long as anything of it waits for a person."""
-    due = [run_id for (run_id,) in _due(tx, "run_results", "keep_until_ns")]
     tx.lock(Lock.RUN, due)
     for run_id in due:
         still_due = "WHERE id = ? AND keep_until_ns <= ?"
@@ -49,22 +49,19 @@ def _forget_runs(tx: Tx) -> int:
             tx.execute(f"UPDATE run_results SET keep_until_ns = ? {still_due}", (tx.now + _LOOK_AGAIN, run_id, tx.now))
         elif tx.execute(f"DELETE FROM run_results {still_due}", (run_id, tx.now)):
             tx.execute("DELETE FROM stages WHERE run_id = ?", (run_id,))
-    return len(due)
 
 
-def _forget_letters(tx: Tx) -> int:
+def _forget_letters(tx: Tx, ids: list[str]) -> None:
     """The one that a run is counted under stays while others are open, so that the run is not counted again."""
-    due = _due(tx, "dead_letters", "keep_until_ns", "id, run_id, is_first")
-    for letter_id, run_id, is_first in due:
+    due = "SELECT id, run_id, is_first FROM dead_letters WHERE keep_until_ns <= ? AND id IN ({})"
+    for letter_id, run_id, is_first in tx.rows_in(due, ids, (tx.now,)):
         if is_first and tx.row(_HAS_OPEN_LETTER, (run_id,)):
             tx.execute("UPDATE dead_letters SET keep_until_ns = ? WHERE id = ?", (tx.now + _LOOK_AGAIN, letter_id))
         else:
             tx.execute("DELETE FROM dead_letters WHERE id = ? AND is_open = 0", (letter_id,))
-    return len(due)
 
 
-def _review_operations(tx: Tx) -> int:
-    ids = [operation_id for (operation_id,) in _due(tx, "operations", "due_ns")]
+def _review_operations(tx: Tx, ids: list[str]) -> None:
     operations.lock(tx, ids)
     rows = tx.rows_in("SELECT state FROM operations WHERE due_ns <= ? AND id IN ({})", ids, (tx.now,))
     due = [operations.decode(state) for (state,) in rows]
@@ -72,7 +69,6 @@ def _review_operations(tx: Tx) -> int:
     for operation in due:
         if not operation.in_flight:
             _retire(tx, operation)
-    return len(ids)
 
 
 def _retire(tx: Tx, operation: Operation) -> None:

@@ -62,6 +62,9 @@ class Block:
                 # Cancelled, perhaps after the sidecar had started the block's clock.
                 link.to(self.scope.client).send_later(*ending)
             raise
+        if isinstance(self.opening, OpenRun):
+            # Only now, so that the tags of a block that the sidecar refuses cannot reach the run through its span.
+            self.span.set_attributes({f"killcord.tag.{key}": value for key, value in self.opening.tags.items()})
         if self.scope.stopped():
             yield from self.close(None)
             self.scope.check()
@@ -168,8 +171,7 @@ def run(
         outer,
         fail_open=fail_open,
     )
-    attributes = {"gen_ai.workflow.name": name} | {f"killcord.tag.{key}": value for key, value in tags.items()}
-    return Block(scope, opening, "invoke_workflow", attributes)
+    return Block(scope, opening, "invoke_workflow", {"gen_ai.workflow.name": name})
 
 
 def agent(outer: Scope, name: str, limits: Limits) -> Block:

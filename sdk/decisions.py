@@ -6,7 +6,7 @@ from contextlib import suppress
 from killcord import cords
 from killcord.background import log
 from killcord.client import Ask, Flow, ask_status
-from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
+from killcord.errors import Conflict, KillcordError, SidecarRefused, SidecarUnavailable
 from killcord.scopes import Scope
 from killcord.wire import Decision, OpenRun, Request, RunStatus
 
@@ -61,6 +61,8 @@ def _ask(scope: Scope, path: str, request: Request, hurried: bool) -> Flow[Decis
     try:
         decision: Decision = yield ask
     except SidecarRefused as refusal:
+        if refusal.problem.error == "conflict":
+            raise Conflict(refusal.problem.message) from None
         if refusal.problem.error != "unknown_run" or not scope.root.inherited:
             raise
         # The caller's run lives on another sidecar, or was never opened. Here the policy's limits hold for it.

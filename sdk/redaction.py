@@ -93,6 +93,11 @@ def without_message(text: str) -> str:
     return f"{kind}: {status[1]} {DROPPED}" if status else f"{kind}: {DROPPED}" if message else kind
 
 
+def stored_error(text: str, drop_content: bool) -> str:
+    """What the sidecar keeps of an error, whoever sent it."""
+    return without_message(text) if drop_content else redact(text)[:MAX_ERROR]
+
+
 def error_text(error: BaseException) -> str:
     """`Type: message`, as text that the ledger takes."""
     text = type(error).__name__

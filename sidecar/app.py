@@ -26,7 +26,7 @@ def create_app(sidecar: Sidecar) -> ASGIApp:
 
     app.include_router(decisions.agent_routes())
     app.include_router(decisions.operator_routes(), dependencies=operators)
-    app.include_router(recovery.agent_routes(db, ledger))
+    app.include_router(recovery.agent_routes(db, ledger, drop_content=sidecar.drops_content))
     app.include_router(recovery.operator_routes(db, ledger), dependencies=operators)
     app.include_router(claude_code.routes(db, ledger))
     app.include_router(console.operator_routes(db, ledger, sidecar.settings.data), dependencies=operators)

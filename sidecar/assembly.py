@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from killcord.budgets import schema as budgets_schema
 from killcord.budgets import sweep
+from killcord.budgets.holds import Stage
 from killcord.budgets.ledger import Ledger
 from killcord.collector import schema as collector_schema
-from killcord.collector.content import drop_content
-from killcord.collector.ingest import Ingest, forget_traces
+from killcord.collector.ingest import Ingest
 from killcord.collector.receiver import Receiver
 from killcord.collector.span_table import span_table
 from killcord.exporters.forward import Forwarder
@@ -20,13 +20,14 @@ from killcord.exporters.prometheus import LedgerCollector
 from killcord.exporters.webhook import Webhook
 from killcord.recovery import schema as recovery_schema
 from killcord.recovery import sweep as recovery_sweep
+from killcord.sidecar import expiry
 from killcord.sidecar.access import Access
 from killcord.sidecar.api.budgets import Decisions
 from killcord.sidecar.jobs import Jobs
 from killcord.sidecar.observers import DeadLetterObserver
 from killcord.sidecar.reloading import PolicyWatch
 from killcord.sidecar.settings import Settings
-from killcord.storage import events, expiry
+from killcord.storage import archive, events
 from killcord.storage import schema as storage_schema
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import Clock, Database
@@ -35,9 +36,14 @@ from killcord.storage.migrations import migrate
 from killcord.storage.spool import DiskSpool, Spool
 from killcord.storage.sqlite import Sqlite
 
-SCHEMAS = (storage_schema.SCHEMA, events.SCHEMA, budgets_schema.SCHEMA, recovery_schema.SCHEMA, collector_schema.SCHEMA)
-_KEPT_WHILE_THERE_IS_ROOM = ("traces", "runs", "holds", "applied", "meter_streams")
-_KEPT_FOR_THEIR_TIME = ("accounts", "traced", "metered")
+SCHEMAS = (
+    storage_schema.SCHEMA,
+    events.SCHEMA,
+    archive.SCHEMA,
+    budgets_schema.SCHEMA,
+    recovery_schema.SCHEMA,
+    collector_schema.SCHEMA,
+)
 
 
 class Sidecar:
@@ -52,9 +58,9 @@ class Sidecar:
         self.registry = registry = CollectorRegistry()
         self.ledger = Ledger(observers=[DeadLetterObserver()])
         policy = PolicyWatch(settings.policy, db, self.ledger, registry)
-        self.decisions = Decisions(db, self.ledger, registry)
-        redacted = self.folder.drops_content(settings.drop_content)
-        ingest = Ingest(db, self.ledger, spool, registry, drop_content if redacted else None)
+        self.drops_content = redacted = self.folder.drops_content(settings.drop_content)
+        self.decisions = Decisions(db, self.ledger, registry, drop_content=redacted)
+        self.ingest = ingest = Ingest(db, self.ledger, spool, registry, drop_content=redacted)
         self.receiver = Receiver(db, self.ledger, ingest, registry)
         ProcessCollector(registry=registry)
         registry.register(metrics := LedgerCollector(db, self.ledger))
@@ -77,9 +83,11 @@ class Sidecar:
         )
 
         self.jobs = jobs = Jobs(registry)
-        jobs.every(0.05, "deadlines", self._leading(self._fire_deadlines))
-        jobs.every(0.5, "recovery", self._leading(partial(db.transact, recovery_sweep.sweep)))
-        jobs.every(5, "expiry", self._leading(self.forget))
+        jobs.every(0.05, "deadlines", *map(self._leading, self.ledger.sweeps(db)))
+        jobs.every(0.5, "recovery", *map(self._leading, recovery_sweep.steps(db)))
+        jobs.every(0.2, "counting", self._leading(partial(ingest.weigh_again, Stage.HELD)))
+        corrected = self._leading(partial(ingest.weigh_again, Stage.ESTIMATED))
+        jobs.every(5, "expiry", corrected, *map(self._leading, expiry.steps(db, jobs.breathe)))
         jobs.every(0.25, "ledger", db.maintain)
         jobs.every(0.5, "policy", policy.check)
         jobs.every(1, "metrics", metrics.gather)
@@ -96,18 +104,6 @@ class Sidecar:
 
     def _leading(self, work: Callable[[], object]) -> Callable[[], object]:
         return lambda: self.db.leads() and work()
-
-    def _fire_deadlines(self) -> bool:
-        return self.db.read(sweep.anything_due) and self.db.transact(self.ledger.sweep)
-
-    def forget(self) -> None:
-        """Drop from the ledger what is finished and past its time."""
-        for table in (*_KEPT_WHILE_THERE_IS_ROOM, *_KEPT_FOR_THEIR_TIME):
-            roomy = table in _KEPT_WHILE_THERE_IS_ROOM
-            before = self.db.read(partial(expiry.horizon, table=table)) if roomy else self.db.clock()
-            forget = forget_traces if table == "traces" else partial(expiry.forget, table=table)
-            while self.db.transact(partial(forget, before=before)) and self.jobs.breathe():
-                pass
 
     def close(self) -> None:
         """Move what was acknowledged on to history. Whatever cannot be moved now waits in the ledger."""

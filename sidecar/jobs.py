@@ -2,9 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter
+
+from killcord.storage.sweeping import BadRows
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +21,10 @@ class Jobs:
         self._stopping = threading.Event()
         self._failures = Counter("killcord_job_failures", "Background work that failed.", ["work"], registry=registry)
 
-    def every(self, seconds: float, name: str, work: Callable[[], object]) -> None:
-        """`work` returns True when more is due at once."""
+    def every(self, seconds: float, name: str, *steps: Callable[[], object]) -> None:
+        """A step returns True when more is due at once. One that fails does not keep the others from running."""
         self._failures.labels(name)
-        self._threads.append(threading.Thread(target=self._repeat, args=(seconds, name, work), name=name, daemon=True))
+        self._threads.append(threading.Thread(target=self._repeat, args=(seconds, name, steps), name=name, daemon=True))
 
     def start(self) -> None:
         for thread in self._threads:
@@ -37,18 +40,27 @@ class Jobs:
         """A pause between two slices of work. False when the sidecar is stopping."""
         return not self._stopping.wait(_BREATH)
 
-    def _repeat(self, seconds: float, name: str, work: Callable[[], object]) -> None:
-        failing, pause = None, min(seconds, 1)
+    def _repeat(self, seconds: float, name: str, steps: Sequence[Callable[[], object]]) -> None:
+        failing: dict[int, type[Exception]] = {}
+        resting: dict[int, float] = {}
+        pause = min(seconds, 1)
         while not self._stopping.wait(pause):
-            try:
-                pause = _BREATH if work() is True else seconds
-            except Exception as error:
-                self._failures.labels(name).inc()
-                if type(error) is not failing:
-                    log.error("%s failed, and will be tried again: %s", name, error)
+            pause = seconds
+            for position, step in enumerate(steps):
+                if time.monotonic() < resting.get(position, 0):
+                    continue
+                try:
+                    if step() is True:
+                        pause = _BREATH
+                except Exception as error:
+                    self._failures.labels(name).inc()
+                    if isinstance(error, BadRows):
+                        log.error("%s failed on %s. It goes on with the rest.", name, error)
+                    else:
+                        if type(error) is not failing.get(position):
+                            log.error("%s failed, and will be tried again: %s", name, error)
+                        failing[position], resting[position] = type(error), time.monotonic() + _AFTER_FAILURE
                     log.debug("The cause was:", exc_info=error)
-                failing, pause = type(error), max(seconds, _AFTER_FAILURE)
-            else:
-                if failing:
-                    log.info("%s works again.", name)
-                failing = None
+                else:
+                    if failing.pop(position, None) and not failing:
+                        log.info("%s works again.", name)

@@ -12,6 +12,7 @@ from killcord.wire import Kill
 
 _WAITING = {"OutcomeUnknown": "outcome_unknown", "ApprovalRequired": "approval_required"}
 """The errors that leave a run waiting for a person, and the reason that each is given."""
+_RESUMED = "The run was resumed, and completed."
 
 
 class DeadLetterObserver:
@@ -31,8 +32,14 @@ class DeadLetterObserver:
             letter.at_ns = at_ns
             letters.file(tx, letter)
 
+    def completed(self, tx: Tx, run: RunRecord) -> None:
+        """A dead letter can be older than all that the ledger knows of its run."""
+        for letter in (*letters.open_of(tx, run.id, "failure"), *letters.open_of(tx, run.id, "kill")):
+            if letter.received_ns < run.received_ns:
+                letters.resolve(tx, letter, letters.AUTOMATIC, _RESUMED)
+
     def recovered(self, tx: Tx, run: RunRecord) -> None:
         if run.deleted:
             letters.withdraw_failures(tx, run.id)
         else:
-            letters.resolve_kinds(tx, run.id, ("kill", "failure"), "The run was resumed, and completed.")
+            letters.resolve_kinds(tx, run.id, ("kill", "failure"), _RESUMED)

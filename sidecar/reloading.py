@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 class PolicyWatch:
     def __init__(self, path: Path | None, db: Database, ledger: Ledger, registry: CollectorRegistry) -> None:
         self._path, self._db, self._ledger = path, db, ledger
+        self._reviewed = True
         self._failures = Counter(
             "killcord_policy_reload_failures", "Policy files refused, with the old policy kept.", registry=registry
         )
@@ -33,6 +34,12 @@ class PolicyWatch:
 
     def check(self) -> None:
         """Reload once a change has stood for two checks: half a file can be a valid policy with fewer limits."""
+        self._reload()
+        if not self._reviewed:
+            review_deadlines(self._db)
+            self._reviewed = True
+
+    def _reload(self) -> None:
         seen, self._seen = self._seen, self._stamp()
         if self._path is None or seen != self._seen or seen == self._loaded:
             return
@@ -44,4 +51,4 @@ class PolicyWatch:
             log.error("The old policy stays in force. %s", error)
         else:
             log.info("Reloaded %s: %d budgets.", self._path, len(self._ledger.policy.budgets))
-            review_deadlines(self._db)
+            self._reviewed = False

@@ -55,7 +55,7 @@ class Spool(Queue[Spooled]):
 
     def load(self, tx: Tx, ids: Sequence[int]) -> list[Spooled]:
         rows = tx.rows_in("SELECT received_ns, request, skip FROM spool WHERE id IN ({}) ORDER BY id", ids)
-        return [Spooled(received_ns, request, msgspec.msgpack.decode(skip)) for received_ns, request, skip in rows]
+        return [Spooled(received_ns, request, _positions(skip)) for received_ns, request, skip in rows]
 
     def remove(self, tx: Tx, ids: Sequence[int]) -> None:
         self.backlog(tx)
@@ -82,6 +82,14 @@ class Spool(Queue[Spooled]):
                 self.waiting_bytes = max(0, self.waiting_bytes + change)
 
         tx.after_commit.append(add)
+
+
+def _positions(skip: bytes) -> list[int]:
+    try:
+        return msgspec.msgpack.decode(skip, type=list[int])
+    except msgspec.DecodeError:
+        log.error("A spooled request's list of resent spans is damaged, so all of its spans are stored.")
+        return []
 
 
 class DiskSpool(Spool):

@@ -6,6 +6,7 @@ from killcord.storage.schema import SCHEMA
 from killcord.storage.sqlite import Sqlite
 from tests.ledger import Bench
 from tests.postgres import PostgresServer
+from tests.sidecar.commands.stores import recording
 from tests.support import FakeClock
 
 
@@ -35,3 +36,17 @@ def db(request, tmp_path, clock):
 @pytest.fixture
 def bench(db):
     return Bench(db)
+
+
+@pytest.fixture
+def settings():
+    """More fields of `whole_sidecar`'s settings."""
+    return {}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def whole_sidecar(request, tmp_path, clock, settings):
+    """Every part of a sidecar but its server and its threads, on a clock that the test moves."""
+    ledger = request.getfixturevalue("postgres").new_ledger() if request.param == "postgres" else None
+    with recording(tmp_path / "data", clock, ledger=ledger, **settings) as recorder:
+        yield recorder

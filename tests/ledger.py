@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import msgspec
 from prometheus_client import CollectorRegistry
@@ -9,20 +10,30 @@ from prometheus_client import CollectorRegistry
 from killcord import wire
 from killcord.budgets import history
 from killcord.budgets import schema as budgets_schema
+from killcord.budgets.holds import Stage
 from killcord.budgets.ledger import Ledger
 from killcord.budgets.policy_file import parse_policy
 from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
 from killcord.collector.receiver import Receiver
+from killcord.sidecar import expiry
+from killcord.storage import archive
 from killcord.storage.migrations import migrate
 from killcord.storage.spool import Spool
 
 _ids = itertools.count()
 
 
+def finish(*steps):
+    """Do background work until none is due."""
+    for step in steps:
+        while step():
+            pass
+
+
 class Bench:
     def __init__(self, db):
-        migrate(db, budgets_schema.SCHEMA, collector_schema.SCHEMA)
+        migrate(db, archive.SCHEMA, budgets_schema.SCHEMA, collector_schema.SCHEMA)
         self.db, self.ledger, self.registry = db, Ledger(), CollectorRegistry()
         self.ingest = Ingest(db, self.ledger, Spool(), self.registry)
         self.receiver = Receiver(db, self.ledger, self.ingest, self.registry)
@@ -75,8 +86,10 @@ class Bench:
         return self.do("top_up", wire.TopUp(id=id or f"t{next(_ids)}", run_id=run, agent=agent, add=wire.Limits(**add)))
 
     def sweep(self):
-        while self.db.transact(self.ledger.sweep):
-            pass
+        finish(*self.ledger.sweeps(self.db), *(partial(self.ingest.weigh_again, stage) for stage in Stage))
+
+    def expire(self):
+        finish(*expiry.steps(self.db, lambda: True))
 
     def status(self, run="r"):
         return self.db.read(lambda tx: self.ledger.status(tx, run))

@@ -9,12 +9,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from killcord.budgets.history import CALLS
 from killcord.exporters.history import parquet, records
 from killcord.exporters.history.compaction import REJECTED
 from killcord.exporters.history.parts import Part
-from killcord.exporters.history.tables import TABLES
+from killcord.exporters.history.tables import REPEATS, TABLES
 from killcord.storage.batches import Batch
-from killcord.storage.database import DAY, T
+from killcord.storage.database import DAY, MINUTE, T
 from killcord.storage.spool import Spooled
 
 SpanTable = Callable[[Sequence[Spooled]], pa.Table]
@@ -28,13 +29,17 @@ class Converted:
     watermark: int = 0
 
 
-def of_spans(span_table: SpanTable, batch: Batch, items: list[Spooled]) -> Converted:
+def of_spans(span_table: SpanTable, forgotten_ns: int, batch: Batch, items: list[Spooled]) -> Converted:
     found = Converted()
-    _encode(found, "spans", batch, _rows(found, "spans", batch, items, span_table, lambda item: item.request))
+    if rows := _rows(found, "spans", batch, items, span_table, lambda item: item.request):
+        ended_us = rows["ended_ns"].to_numpy() // 1000
+        _encode(found, "spans", batch, _flag_repeats(rows, ended_us.astype(np.int64), forgotten_ns))
     return found
 
 
-def of_records(blank: Mapping[str, Collection[str]], batch: Batch, items: list[tuple[str, bytes]]) -> Converted:
+def of_records(
+    blank: Mapping[str, Collection[str]], forgotten_ns: int, batch: Batch, items: list[tuple[str, bytes]]
+) -> Converted:
     """`blank` has, by topic, the fields to leave null."""
 
     def record_table(topic: str, blobs: Sequence[bytes]) -> pa.Table:
@@ -48,8 +53,17 @@ def of_records(blank: Mapping[str, Collection[str]], batch: Batch, items: list[t
         if rows is not None and len(rows):
             found.watermark = max(found.watermark, int(records.received_us(rows).max()))
             rows = rows.filter(records.standing(rows, batch.watermark))
+            if topic == CALLS:
+                ended_us = np.where(rows["guarded"].to_numpy(), 2**62, rows["ended_at"].to_numpy().view(np.int64))
+                rows = _flag_repeats(rows, ended_us, forgotten_ns)
             _encode(found, topic, batch, records.flag_revisions(rows, batch.watermark))
     return found
+
+
+def _flag_repeats(rows: pa.Table, ended_us: np.ndarray, forgotten_ns: int) -> pa.Table:
+    """Mark the rows that ended when the ledger no longer knows what it had, so that a query need compare only those."""
+    late = ended_us < np.minimum(records.received_us(rows) - MINUTE // 1000, forgotten_ns // 1000)
+    return rows.append_column(REPEATS, pa.array(late))
 
 
 def _rows(

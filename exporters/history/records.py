@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from killcord.exporters.history.tables import Table
+from killcord.exporters.history.tables import REPEATS, Table
 from killcord.storage.batches import MAX_MEMBERS, Member, Queue, chunks
 from killcord.storage.database import Tx
 from killcord.storage.span_schema import TIME
@@ -79,6 +80,8 @@ def standing(rows: pa.Table, watermark: int) -> np.ndarray:
 def flag_revisions(rows: pa.Table, watermark: int) -> pa.Table:
     """Mark the rows that may supersede one in an earlier file, so that a query need compare only those."""
     flags = pa.array(received_us(rows) <= watermark)
+    if REPEATS.name in rows.schema.names:
+        flags = pc.or_(flags, rows[REPEATS.name].fill_null(False))
     return rows.set_column(rows.schema.get_field_index("_revises"), "_revises", flags)
 
 

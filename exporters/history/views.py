@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import pyarrow as pa
 
+from killcord.budgets.history import CALLS
 from killcord.exporters.history.parts import NAME
 from killcord.exporters.history.store import LocalStore, Store
 from killcord.exporters.history.tables import TABLES, Table
@@ -74,14 +75,26 @@ def no_rows(table: Table) -> str:
 def rows(table: Table, paths: str) -> str:
     """Each row of these files once, in its newest state. `paths` is an SQL list."""
     scan = f"read_parquet({paths}, union_by_name = true, hive_partitioning = false)"
-    standing = f"FROM {scan}"
-    if table.record:
+    flagged = f"(SELECT NULL::BOOLEAN AS _repeats WHERE false UNION ALL BY NAME FROM {scan})"
+    if table.record is None:
         standing = (
-            f"SELECT * EXCLUDE (_key, _batch, _revises, _deleted) FROM {scan} AS stored ANTI JOIN ("
-            f"SELECT _key, received_at, max(_batch) AS _batch FROM {scan} WHERE _revises GROUP BY ALL"
-            ") AS newer ON stored._key = newer._key AND stored.received_at = newer.received_at "
-            "AND stored._batch < newer._batch WHERE NOT _deleted"
+            f"FROM {scan} AS stored ANTI JOIN (SELECT trace_id, span_id, received_at FROM {flagged} WHERE _repeats) "
+            "AS later ON stored.trace_id = later.trace_id AND stored.span_id = later.span_id "
+            "AND stored.received_at < later.received_at"
         )
+    else:
+        newer = f"SELECT _key, received_at, max(_batch) AS _batch FROM {scan} WHERE _revises GROUP BY ALL"
+        standing = (
+            f"FROM {scan} AS stored ANTI JOIN newer ON stored._key = newer._key "
+            "AND stored.received_at = newer.received_at AND stored._batch < newer._batch"
+        )
+        if table.name == CALLS:
+            newer = f"SELECT _key, received_at, _batch, _repeats FROM {flagged} WHERE _revises"
+            standing += (
+                " ANTI JOIN (FROM newer WHERE _repeats) AS later "
+                "ON stored._key = later._key AND stored.received_at < later.received_at"
+            )
+        standing = f"(WITH newer AS ({newer}) {standing} WHERE NOT _deleted)"
     # The first half supplies any column that was added after the files were written.
     names = ", ".join(f'"{name}"' for name in table.schema.names if name[0] != "_")
     return f"SELECT {names} FROM ({no_rows(table)} UNION ALL BY NAME {standing})"

@@ -21,11 +21,39 @@ SELECT
     seconds_between(started_at, ended_at) AS seconds, received_at
 FROM query(killcord_rows('calls'));
 
-CREATE OR REPLACE VIEW runs AS
+-- A run has a further part for each time that it went on after the ledger had let it go.
+CREATE OR REPLACE VIEW run_parts AS
 SELECT
     * EXCLUDE (received_at, elapsed_ns), tags['tenant'] AS tenant, to_usd(nano_usd) AS usd,
     elapsed_ns / 1e9 AS seconds, received_at
 FROM query(killcord_rows('runs'));
+
+CREATE OR REPLACE VIEW runs AS
+WITH repeated AS MATERIALIZED (
+    SELECT run_id FROM run_parts SEMI JOIN (SELECT run_id FROM run_parts WHERE may_repeat IS NOT false) USING (run_id)
+    GROUP BY run_id HAVING count(*) > 1
+), parts AS (
+    -- Spans that began before an earlier part ended were only sent again.
+    SELECT *, guarded OR coalesce(started_at > max(coalesce(ended_at, started_at)) OVER earlier, true) AS adds
+    FROM run_parts SEMI JOIN repeated USING (run_id)
+    WINDOW earlier AS (PARTITION BY run_id ORDER BY received_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+), totals AS (
+    SELECT
+        run_id, min(COLUMNS('^(started_at|day|received_at)$')), max(ended_at) AS ended_at, bool_or(guarded) AS guarded,
+        arg_max(COLUMNS('^(name|service|version|trace_id|tenant)$'), received_at),
+        arg_max(tags, (cardinality(tags), received_at)) AS tags,
+        sum(COLUMNS('^(steps|tokens|nano_usd|retries|.*_calls)$')) FILTER (adds)::BIGINT,
+        sum(seconds) FILTER (adds) AS seconds
+    FROM parts GROUP BY run_id
+)
+SELECT * EXCLUDE (may_repeat) FROM run_parts ANTI JOIN repeated USING (run_id)
+UNION ALL BY NAME
+SELECT totals.* REPLACE (if(state = 'running', NULL, totals.ended_at) AS ended_at), to_usd(totals.nano_usd) AS usd,
+    last.* EXCLUDE (run_id)
+FROM totals JOIN (
+    SELECT DISTINCT ON (run_id) run_id, COLUMNS('^(state|error|.*kill_.*)$')
+    FROM parts ORDER BY run_id, NOT adds, state = 'abandoned', received_at DESC
+) AS last USING (run_id);
 
 CREATE OR REPLACE VIEW operations AS
 SELECT * EXCLUDE (received_at, recovery_ns), recovery_ns / 1e9 AS recovery_seconds, received_at
@@ -47,7 +75,8 @@ SELECT * EXCLUDE (received_at), seconds_between(started_at, ended_at) AS seconds
 FROM query(killcord_rows('stages'));
 
 CREATE OR REPLACE VIEW run_results AS
-SELECT * EXCLUDE (received_at), received_at FROM query(killcord_rows('run_results'));
+SELECT * EXCLUDE (received_at), received_at FROM query(killcord_rows('run_results'))
+QUALIFY row_number() OVER (PARTITION BY run_id ORDER BY received_at DESC) = 1;
 
 -- A filter on `day` skips the files of other days, by the bounds in their footers.
 CREATE OR REPLACE VIEW cost_by_agent AS SELECT day, service, agent, $SUMS FROM calls GROUP BY ALL;
@@ -55,7 +84,7 @@ CREATE OR REPLACE VIEW cost_by_model AS SELECT day, service, provider, model, $S
 CREATE OR REPLACE VIEW cost_by_day AS SELECT day, $SUMS FROM calls GROUP BY ALL;
 CREATE OR REPLACE VIEW cost_by_tenant AS
 SELECT day, tenant, $SUMS
-FROM calls LEFT JOIN (SELECT run_id, arg_max(tenant, received_at) AS tenant FROM runs WHERE tenant NOTNULL GROUP BY ALL)
+FROM calls LEFT JOIN (SELECT run_id, arg_max(tenant, received_at) AS tenant FROM run_parts WHERE tenant NOTNULL GROUP BY ALL)
     USING (run_id)
 GROUP BY ALL;
 
@@ -82,7 +111,7 @@ CREATE OR REPLACE MACRO run_tree(wanted) AS TABLE
 WITH RECURSIVE its_calls AS MATERIALIZED (
     SELECT trace_id, span_id, agent, model, tokens, usd, started_at FROM calls WHERE run_id = wanted
 ), traces AS MATERIALIZED (
-    SELECT trace_id FROM runs WHERE run_id = wanted
+    SELECT trace_id FROM run_parts WHERE run_id = wanted
     UNION SELECT trace_id FROM its_calls
     UNION SELECT trace_id FROM spans WHERE run_id = wanted
 ), found AS MATERIALIZED (

@@ -18,6 +18,7 @@ from killcord.exporters.history.conversion import Converted, SpanTable
 from killcord.exporters.history.retention import Retention
 from killcord.exporters.history.store import FOLDER, POINTER, HistoryError, LocalStore, find_location, open_store
 from killcord.recovery.history import CONTENT
+from killcord.storage import archive
 from killcord.storage.batches import SCHEMA, Batch, Batches
 from killcord.storage.database import SECOND, Database
 from killcord.storage.folder import FORMAT
@@ -53,7 +54,7 @@ class HistoryWriter:
         location: str | None = None,
         grace_seconds: float = GRACE_SECONDS,
     ) -> None:
-        migrate(db, SCHEMA)
+        migrate(db, SCHEMA, archive.SCHEMA)
         self._db, self._spool, self._span_table, self._forward = db, spool, span_table, forward
         self._blank = CONTENT if drop_content else {}
         self._store = open_store(location or find_location(data))
@@ -146,13 +147,17 @@ class HistoryWriter:
         return False
 
     def _write_spans(self, batch: Batch, items: list[Spooled]) -> int:
-        self._write(batch, partial(conversion.of_spans, self._span_table, batch, items))
+        self._write(
+            batch, partial(conversion.of_spans, self._span_table, self._db.read(archive.forgotten_until), batch, items)
+        )
         if self._forward:
             self._forward(list(filter(None, map(_without_skipped, items))))
         return 0
 
     def _write_records(self, batch: Batch, items: list[tuple[str, bytes]]) -> int:
-        return self._write(batch, partial(conversion.of_records, self._blank, batch, items))
+        return self._write(
+            batch, partial(conversion.of_records, self._blank, self._db.read(archive.forgotten_until), batch, items)
+        )
 
     def _write(self, batch: Batch, convert: Callable[[], Converted]) -> int:
         large = sum(size for _, size, _ in batch.members) > _WORKER_BYTES

@@ -16,6 +16,7 @@ from killcord.budgets.admission import FREED, Wait
 from killcord.budgets.books import KILLS, UnknownRun
 from killcord.budgets.ledger import Ledger
 from killcord.sidecar.api.problems import as_json
+from killcord.sidecar.api.redacting import redacted
 from killcord.sidecar.signals import KillFeed, Signal
 from killcord.storage.database import SECOND, Database, Tx
 
@@ -27,7 +28,9 @@ _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
 
 
 class Decisions:
-    def __init__(self, db: Database, ledger: Ledger, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, db: Database, ledger: Ledger, registry: CollectorRegistry, *, drop_content: bool = False
+    ) -> None:
         self._db, self._ledger = db, ledger
         self._freed, self._kills = Signal(), KillFeed()
         self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -39,7 +42,7 @@ class Decisions:
         )
         self.by_path: dict[str, tuple[type[wire.Request], Callable[[Any], Awaitable[wire.Decision]]]] = {
             "/v1/runs": (wire.OpenRun, partial(self._decide, ledger.open_run)),
-            "/v1/runs/end": (wire.EndRun, partial(self._decide, ledger.end_run)),
+            "/v1/runs/end": (wire.EndRun, lambda end: self._decide(ledger.end_run, redacted(end, drop_content))),
             "/v1/agents": (wire.OpenAgent, partial(self._decide, ledger.open_agent)),
             "/v1/agents/end": (wire.EndAgent, partial(self._decide, ledger.end_agent)),
             "/v1/calls": (wire.Reserve, self._reserve),

@@ -10,10 +10,12 @@ from starlette.exceptions import HTTPException
 from killcord.budgets.admission import UnknownCall
 from killcord.budgets.books import UnknownRun
 from killcord.budgets.lifecycle import NotApplicable
+from killcord.errors import Conflict
 from killcord.storage.database import Unavailable
 from killcord.wire import Problem
 
 _KNOWN = {
+    Conflict: (409, "conflict"),
     NotApplicable: (409, "not_applicable"),
     UnknownRun: (404, "unknown_run"),
     UnknownCall: (404, "unknown_call"),

@@ -14,6 +14,7 @@ from killcord.recovery import approvals, claims, compensation, evidence, letters
 from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.recovery.queries import Paging
 from killcord.sidecar.api.problems import ApiError, as_json
+from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import Database, Lock, Tx
 from killcord.wire import Count, Name, Quantity, Reply, Request, RunStatus, Text
 
@@ -83,7 +84,7 @@ def _refusals() -> Iterator[None]:
         raise ApiError(409, "already_decided", str(error)) from None
 
 
-def agent_routes(db: Database, ledger: Ledger) -> APIRouter:
+def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) -> APIRouter:
     router = APIRouter(tags=["recovery"])
 
     def route(path: str, model: type[R], reply: type[BaseModel], rule: Callable[[Tx, RunStatus, R], BaseModel]) -> None:
@@ -96,6 +97,7 @@ def agent_routes(db: Database, ledger: Ledger) -> APIRouter:
                 return rule(tx, run, request)
 
         async def endpoint(request: Any) -> Response:
+            redacted(request, drop_content)
             answer = await db.run(lambda tx: apply(tx, request))
             if isinstance(answer, wire.Turn) and answer.next == "perform":
                 # An intent that a power cut erased would let its effect happen again, unseen.

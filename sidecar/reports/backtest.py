@@ -25,7 +25,7 @@ WITH lives AS (
     SELECT
         *, row_number() OVER ids AS life, if(life = 1, '-infinity', received_at) AS from_at,
         lead(received_at, 1, 'infinity') OVER ids AS until_at
-    FROM runs WINDOW ids AS (PARTITION BY run_id ORDER BY received_at)
+    FROM run_parts WINDOW ids AS (PARTITION BY run_id ORDER BY received_at)
 )
 SELECT
     row_number() OVER (ORDER BY started_at, run_id, life) - 1 AS place, run_id, life, state, name, service, version,
@@ -37,9 +37,10 @@ FROM lives WHERE coalesce(epoch_ns(greatest(ended_at, started_at)) >= $start, tr
 _EVENTS = """
 SELECT * FROM (
     SELECT
-        epoch_ns(if(calls.guarded, calls.received_at, ended_at)) AS at_ns, place, true AS is_call, agent, model,
-        provider, epoch_ns(if(calls.guarded, calls.received_at, started_at)) AS call_started_ns, input_tokens,
-        output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens, nano_usd, unpriced, calls.guarded
+        epoch_ns(if(calls.guarded, calls.received_at, ended_at)) AS at_ns, place, true AS is_call, agent,
+        outer_agents, model, provider, epoch_ns(if(calls.guarded, calls.received_at, started_at)) AS call_started_ns,
+        input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens, nano_usd, unpriced,
+        calls.guarded
     FROM calls JOIN past ON calls.run_id = past.run_id
         AND (life = 1 AND until_at = 'infinity' OR calls.received_at >= from_at AND calls.received_at < until_at)
     UNION ALL BY NAME
@@ -95,11 +96,13 @@ def _history(
     done, total = 0, sum(past.steps + 1 for past in runs)
     result = connection.execute(_EVENTS)
     while some := result.fetchmany(4096):
-        for at, place, is_call, agent, model, provider, started, *usage in some:
+        for at, place, is_call, agent, outer, model, provider, started, *usage in some:
             past = runs[place]
             if is_call:
                 labels = (agent, past.service, past.version, model, provider)
-                yield at, past, Call("", at, False, past.key, None, None, *labels, None, started, at, *usage)
+                call = Call("", at, False, past.key, None, None, *labels, None, started, at, *usage)
+                call.outer_agents = outer
+                yield at, past, call
             else:
                 yield at, past, None
         progress(done := done + len(some), total)

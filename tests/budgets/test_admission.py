@@ -9,6 +9,7 @@ from killcord import wire
 from killcord.budgets import holds
 from killcord.budgets.admission import UnknownCall
 from killcord.budgets.books import UnknownRun
+from killcord.errors import Conflict
 from killcord.storage.database import SECOND
 
 
@@ -45,8 +46,10 @@ def test_code_can_tighten_the_policy_but_not_loosen_it(bench):
 
 def test_joining_a_run_raises_no_limit_and_changes_no_tag(bench):
     bench.open(steps=2, tags={"tenant": "a"})
-    remaining = bench.open(steps=99, usd=5000, tokens=70, tags={"tenant": "b"}).remaining
+    remaining = bench.open(steps=99, usd=5000, tokens=70).remaining
     assert (remaining.steps, remaining.usd, remaining.tokens) == (2, 100, 70)
+    with pytest.raises(Conflict):
+        bench.open(tags={"tenant": "b"})
     assert bench.status().tags == {"tenant": "a"}
 
 

@@ -8,7 +8,6 @@ from killcord import wire
 from killcord.budgets.ledger import Ledger
 from killcord.budgets.lifecycle import NotApplicable
 from killcord.budgets.sweep import review_deadlines
-from killcord.storage import expiry
 from killcord.storage.database import DAY, SECOND
 
 
@@ -132,7 +131,7 @@ def test_a_top_up_reaches_the_shared_account_that_ran_out(bench):
 def test_a_kill_is_kept_until_a_person_has_dealt_with_it(bench, clock):
     def a_month_passes():
         clock.now += 30 * DAY + SECOND
-        bench.db.transact(lambda tx: expiry.forget(tx, "runs", expiry.horizon(tx, "runs")))
+        bench.expire()
 
     bench.open("killed", steps=0)
     bench.call("killed")

@@ -99,4 +99,5 @@ def test_a_backlog_that_is_read_in_another_process_counts_the_same(bench):
         ExportTraceServiceResponse.FromString(reply.content).partial_success.rejected_spans for reply in replies
     } == {1}
     assert Counter(call.agent for call in bench.calls()) == {f"agent-{number}": 200 for number in range(6)}
-    assert any("killcord.storage.worker" in child.cmdline() for child in psutil.Process().children())
+    living = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+    assert any("killcord.storage.worker" in child.cmdline() for child in living)

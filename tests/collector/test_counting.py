@@ -282,6 +282,35 @@ class TestGuardedCalls:
         bench.send(request(chat(777, 7, self.IN_RUN)))
         assert (bench.status().used.steps, bench.status().used.tokens) == (2, 894)
 
+    @pytest.mark.parametrize("when", ["held", "estimated", "settled"])
+    @pytest.mark.parametrize(
+        ("model", "tokens", "total"),
+        [
+            ("gpt-4o", 100, 110),
+            ("openai/gpt-4o-2024-08-06", 100, 110),
+            ("my-alias", 100, 110),
+            ("gpt-4o", 90_000, 90_120),
+            ("gpt-4o-mini", 100, 220),
+            ("gpt-4", 90_000, 90_120),
+        ],
+    )
+    def test_the_total_is_the_same_whenever_a_span_with_no_ids_comes(self, bench, when, model, tokens, total):
+        self.guarded_call(bench, settle=False)
+        for stage in ("held", "estimated", "settled"):
+            if stage != "held":
+                bench.settle("c", 100 if stage == "settled" else None, 10)
+            if stage == when:
+                bench.send(request(chat(tokens, 10, self.IN_RUN, model=model)))
+            bench.sweep()
+        assert bench.status().used.tokens == sum(c.input_tokens + c.output_tokens for c in bench.calls()) == total
+
+    def test_a_span_taken_for_a_call_that_the_provider_then_refuses_counts(self, bench):
+        self.guarded_call(bench, settle=False)
+        bench.send(request(chat(777, 7, self.IN_RUN)))
+        bench.settle("c", None, answered=False)
+        bench.sweep()
+        assert bench.status().used.tokens == 784
+
     def test_it_takes_its_agent_from_its_spans(self, bench):
         self.guarded_call(bench)
         root = agent("planner", dict(self.IN_RUN) | usage(100, 10))

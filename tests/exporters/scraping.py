@@ -6,6 +6,7 @@ from killcord.budgets import schema as budgets
 from killcord.budgets.ledger import Ledger
 from killcord.exporters.prometheus import LedgerCollector
 from killcord.recovery import schema as recovery
+from killcord.storage import archive
 from killcord.storage.migrations import migrate
 
 
@@ -26,7 +27,7 @@ class Exporter:
     """Making another on the same ledger is a restart."""
 
     def __init__(self, db, ledger=None):
-        migrate(db, budgets.SCHEMA, recovery.SCHEMA)
+        migrate(db, archive.SCHEMA, budgets.SCHEMA, recovery.SCHEMA)
         self.db = db
         self.collector = LedgerCollector(db, ledger or Ledger())
 

@@ -18,7 +18,7 @@ from killcord.storage import events
 from killcord.storage.migrations import migrate
 from killcord.storage.spool import Spool
 from tests import otlp
-from tests.ledger import Bench
+from tests.ledger import Bench, finish
 
 with warnings.catch_warnings(action="ignore"):
     from fastapi.testclient import TestClient
@@ -96,8 +96,7 @@ class Desk(Bench):
 
     def sweep_all(self):
         self.sweep()
-        while self.db.transact(sweep.sweep):
-            pass
+        finish(*sweep.steps(self.db))
 
     def gauges(self):
         return self.db.read(measures.gauges)

@@ -4,7 +4,6 @@ import random
 import pytest
 
 from killcord.recovery import history, letters
-from killcord.storage import expiry
 from killcord.storage.sqlite import Sqlite, SqliteTx
 from tests import otlp
 
@@ -154,14 +153,14 @@ def test_an_open_one_keeps_its_run_and_its_work_until_it_is_resolved(desk, clock
     desk.kill()
     clock.advance(12 * MONTH)
     desk.sweep_all()
-    desk.db.transact(lambda tx: expiry.forget(tx, "runs", tx.now))
+    desk.expire()
     assert desk.status().state == "killed"
     assert desk.get("stages", run_id="r", name="plan")["result"] == 1
 
     desk.post("dead-letters/resolve", ids=[desk.letters()[0]["id"]], note="Done by hand")
     clock.advance(MONTH)
     desk.sweep_all()
-    desk.db.transact(lambda tx: expiry.forget(tx, "runs", tx.now))
+    desk.expire()
     assert [desk.rows(table) for table in ("runs", "dead_letters", "stages", "run_results")] == [0, 0, 0, 0]
 
 

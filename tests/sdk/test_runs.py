@@ -1,4 +1,5 @@
 import asyncio
+import uuid
 from datetime import timedelta
 
 import openai
@@ -125,3 +126,16 @@ def test_a_key_that_an_error_quotes_is_not_recorded(sidecar):
     with pytest.raises(OSError), killcord.run("leaky") as run:
         raise OSError("401 for https://models.example/v1?key=s3cret with sk-abcdefghijkl")
     assert run.status().error == "OSError: 401 for https://models.example/v1?key=[key removed] with [key removed]"
+
+
+def test_another_tenant_cannot_join_a_run(sidecar):
+    run_id = f"order-{uuid.uuid4().hex}"
+    with killcord.run("refund", id=run_id, tags={"tenant": "acme"}):
+        pass
+    with (
+        pytest.raises(killcord.Conflict, match=r"tenant='acme'.*tenant='bolt'"),
+        killcord.run("refund", id=run_id, tags={"tenant": "bolt", "plan": "free"}, fail_open=True),
+    ):
+        pytest.fail("The block was entered.")
+    with killcord.run("refund", id=run_id) as run:
+        assert run.status().tags == {"tenant": "acme"}

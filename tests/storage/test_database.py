@@ -57,8 +57,8 @@ def test_rows_past_their_time_stay_while_there_is_room(db, clock, monkeypatch):
     migrate(db, Schema("notes", (NOTES,)))
     rows = [("live", None), ("a", clock.now - 3), ("b", clock.now - 2), ("c", clock.now - 1), ("due", clock.now + 1)]
     db.transact(lambda tx: tx.many("INSERT INTO notes VALUES (?, ?)", rows))
-    db.transact(lambda tx: expiry.forget(tx, "notes", expiry.horizon(tx, "notes")))
+    expiry.forget(db, "notes", db.read(lambda tx: expiry.horizon(tx, "notes")))
     assert ids(db) == ["b", "c", "due", "live"]
     clock.now += expiry.GRACE + 2
-    db.transact(lambda tx: expiry.forget(tx, "notes", expiry.horizon(tx, "notes")))
+    expiry.forget(db, "notes", db.read(lambda tx: expiry.horizon(tx, "notes")))
     assert ids(db) == ["live"]

@@ -14,10 +14,12 @@ from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from killcord import connect
-from killcord.sidecar import cli
+from killcord.budgets.policy_file import parse_policy
+from killcord.sidecar import cli, expiry
 from killcord.sidecar.assembly import Sidecar
 from killcord.sidecar.settings import Settings
 from tests import otlp
+from tests.ledger import finish
 
 
 class Result(NamedTuple):
@@ -49,23 +51,28 @@ class Recorder:
     """A whole sidecar but for its server."""
 
     def __init__(self, sidecar, runner):
-        self.sidecar, self._runner = sidecar, runner
+        self.sidecar, self.run = sidecar, runner.run
+
+    def policy(self, text):
+        self.sidecar.ledger.policy = parse_policy(text)
 
     def send(self, request):
-        return self._runner.run(self.sidecar.receiver.signals[0].accept(request))
+        return self.run(self.sidecar.receiver.signals[0].accept(request))
 
     def do(self, rule, request):
         return self.sidecar.db.transact(lambda tx: getattr(self.sidecar.ledger, rule)(tx, request))
 
     def sweep(self):
-        while self.sidecar.db.transact(self.sidecar.ledger.sweep):
-            pass
+        finish(*self.sidecar.ledger.sweeps(self.sidecar.db))
+
+    def expire(self):
+        finish(*expiry.steps(self.sidecar.db, lambda: True))
 
 
 @contextmanager
-def recording(data, clock=None, policy=None):
+def recording(data, clock=None, policy=None, **settings):
     """History has it all when the block ends."""
-    sidecar = Sidecar(Settings(data, policy), clock)
+    sidecar = Sidecar(Settings(data, policy, **settings), clock)
     try:
         with asyncio.Runner() as runner:
             yield Recorder(sidecar, runner)

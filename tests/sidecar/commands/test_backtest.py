@@ -209,7 +209,7 @@ def test_retries_count(data, clock):
 def test_an_id_that_the_ledger_had_forgotten_is_a_new_run(data, clock):
     for day in (0, 20):
         with recording(data, clock) as sidecar:
-            sidecar.sidecar.forget()
+            sidecar.expire()
             root = otlp.agent("job", {"killcord.run.id": "nightly"}, base=clock.now)
             sidecar.send(otlp.request(root, *(otlp.chat(parent=root, base=clock.now) for _ in range(3 + day // 20))))
         clock.now += 20 * 86_400 * SECOND

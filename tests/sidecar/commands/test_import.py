@@ -91,7 +91,7 @@ def test_importing_again_changes_nothing_even_when_the_ledger_has_forgotten(data
     Path("b.jsonl").write_bytes(lines(requests))
     killcord("import", "a.pb")
     with recording(data, FakeClock(otlp.NOW + 3650 * DAY)) as later:
-        later.sidecar.forget()
+        later.expire()
         assert later.sidecar.db.read(lambda tx: tx.rows("SELECT id FROM traces")) == []
     [file] = killcord("import", "b.jsonl", "--format", "json").json
     assert (file["spans"], file["already_stored"], query(data, TOTALS)) == (2, 6, [(8, 4, 440)])

@@ -1,0 +1,23 @@
+"""Redacts the errors in a request as it comes in, so that no shim or other client can have a secret stored."""
+
+import json
+from typing import TypeVar
+
+from killcord import wire
+from killcord.durable.wire import EndStage
+from killcord.redaction import redact, stored_error
+
+R = TypeVar("R", bound=wire.Request)
+
+
+def redacted(request: R, drop_content: bool) -> R:
+    """Changes the request, and returns it."""
+    parts: list[wire.Request] = [request]
+    if isinstance(request, EndStage):
+        parts += request.failures
+        if request.degraded_to == "gap" and request.result and isinstance(reason := json.loads(request.result), str):
+            request.result = json.dumps(redact(reason))
+    for part in parts:
+        if error := vars(part).get("error"):
+            vars(part)["error"] = stored_error(error, drop_content)
+    return request
