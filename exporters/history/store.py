@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
+from killcord.storage import disk
 from killcord.storage.folder import parse_format
 
 FOLDER = "history"
@@ -95,14 +96,14 @@ class LocalStore(Store):
                 with draft.open("wb") as file:
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())
+                    disk.sync(file.fileno())
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
             # The name must be on the disk before the other copy of these rows is deleted.
             folder = os.open(target.parent, os.O_RDONLY)
             try:
-                os.fsync(folder)
+                disk.sync(folder)
             finally:
                 os.close(folder)
 
