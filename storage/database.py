@@ -1,5 +1,8 @@
 """What the rules need from a database. SQL is written once, with `?` placeholders, in the subset both engines share."""
 
+import math
+import secrets
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -22,10 +25,16 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 _VALUES_PER_QUERY = 1000
 _ROWS_PER_INSERT = 128
+HEALTH_SECONDS = 1
+"""How long an answer of `Database.trouble` stands."""
 
 
 class Unavailable(Exception):
     """The database cannot take a transaction now. Nothing was written, and the same request may succeed later."""
+
+
+class WrongDatabase(Unavailable):
+    """At the start only: the ledger cannot be kept here, and waiting will not help. Nothing was changed."""
 
 
 class Lock(IntEnum):
@@ -107,6 +116,8 @@ class Database(ABC):
         self.clock = clock
         self.counters = counters.Counters()
         self._listeners: dict[str, list[Callable[[str | None], None]]] = defaultdict(list)
+        self._probing = threading.Lock()
+        self._health: tuple[float, str | None] = -math.inf, None
 
     @abstractmethod
     def transact(self, work: Callable[[Tx], T]) -> T:
@@ -135,6 +146,23 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def trouble(self) -> str | None:
+        """Why the ledger cannot be written, or None if it can. However often it is asked, it seldom tries a write."""
+        with self._probing:
+            if time.monotonic() - self._health[0] >= HEALTH_SECONDS:
+                try:
+                    self.transact(_probe)
+                except Unavailable as error:
+                    self._note_health(str(error))
+                except Exception as error:
+                    self._note_health(f"The ledger cannot be written: {error}".partition("\n")[0])
+                else:
+                    self._note_health(None)
+            return self._health[1]
+
+    def _note_health(self, trouble: str | None) -> None:
+        self._health = time.monotonic(), trouble
+
     def listen(self, channel: str, listener: Callable[[str | None], None]) -> None:
         """Call `listener`, on any thread, with each message; or with None when some may have been missed."""
         self._listeners[channel].append(listener)
@@ -142,6 +170,13 @@ class Database(ABC):
     def _deliver(self, channel: str, message: str | None) -> None:
         for listener in self._listeners.get(channel, ()):
             listener(message)
+
+
+def _probe(tx: Tx) -> None:
+    """A write that reaches the disk, leaves nothing, and waits for no other sidecar's."""
+    name = secrets.token_hex(8)
+    tx.execute("INSERT INTO schemas VALUES (?, 0)", (name,))
+    tx.execute("DELETE FROM schemas WHERE name = ?", (name,))
 
 
 @cache

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -22,6 +23,8 @@ SCHEMA = Schema(
         """,
     ),
 )
+_LONGEST_ID = 64
+_MOST_FAILURES = 2**31
 
 
 class Event(NamedTuple):
@@ -44,10 +47,17 @@ def emit(tx: Tx, type: str, data: Mapping[str, Any]) -> None:
 def due(tx: Tx, limit: int) -> list[Event]:
     """New events in the order that they happened, then those whose wait after a failure is over."""
     rows = tx.rows(
-        "SELECT number, id, body, failures FROM events WHERE due_ns <= ? ORDER BY due_ns, number LIMIT ?",
+        "SELECT number, id, body, CAST(failures AS BIGINT) FROM events "
+        "WHERE due_ns <= ? ORDER BY due_ns, number LIMIT ?",
         (tx.now, limit),
     )
-    return [Event(number, event_id, bytes(body), failures) for number, event_id, body, failures in rows]
+    return [_sendable(*row) for row in rows]
+
+
+def _sendable(number: int, event_id: str | bytes, body: object, failures: int) -> Event:
+    """Whatever a damaged row holds, it can be posted, and the receiver decides what becomes of it."""
+    content = body if isinstance(body, bytes) else str(body).encode()
+    return Event(number, quote(event_id[:_LONGEST_ID]), content, min(max(failures, 0), _MOST_FAILURES))
 
 
 def remove(tx: Tx, events: Sequence[Event]) -> None:
@@ -56,19 +66,21 @@ def remove(tx: Tx, events: Sequence[Event]) -> None:
 
 def postpone(tx: Tx, event: Event, wait_ns: int) -> None:
     tx.execute(
-        "UPDATE events SET due_ns = ?, failures = failures + 1 WHERE number = ?", (tx.now + wait_ns, event.number)
+        "UPDATE events SET due_ns = ?, failures = ? WHERE number = ?",
+        (tx.now + wait_ns, event.failures + 1, event.number),
     )
 
 
 def expire(tx: Tx, age_ns: int, limit: int) -> int:
     """Drop those of the oldest `limit` events that have waited for `age_ns`, and return how many."""
     return tx.execute(
-        "DELETE FROM events WHERE number IN (SELECT number FROM events ORDER BY number LIMIT ?) AND created_ns <= ?",
+        "DELETE FROM events WHERE number IN (SELECT number FROM events ORDER BY number LIMIT ?) "
+        "AND CAST(created_ns AS BIGINT) <= ?",
         (limit, tx.now - age_ns),
     )
 
 
 def backlog(tx: Tx) -> tuple[int, float]:
     """How many events wait, and for how many seconds the oldest has."""
-    oldest = tx.row("SELECT created_ns FROM events ORDER BY number LIMIT 1")
+    oldest = tx.row("SELECT CAST(created_ns AS BIGINT) FROM events ORDER BY number LIMIT 1")
     return tx.rows("SELECT COUNT(*) FROM events")[0][0], max(0, tx.now - oldest[0]) / SECOND if oldest else 0

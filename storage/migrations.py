@@ -1,10 +1,10 @@
 """Brings each part's tables up to date, and refuses a ledger that a newer killcord wrote."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
-from killcord.storage.database import Database, Lock, Tx, Unavailable
+from killcord.storage.database import Database, Lock, Row, Tx, Unavailable, WrongDatabase
 
+LEDGER_MARK = "SELECT * FROM schemas WHERE name = 'storage'"
 _WAITS = 15
 
 
@@ -18,6 +18,11 @@ class Schema:
 
     name: str
     steps: tuple[str, ...]
+
+
+def is_ledger(mark: list[Row]) -> bool:
+    """Whether these rows, from `LEDGER_MARK`, are ours and not those of another program's table of that name."""
+    return [tuple(map(type, row)) for row in mark] == [(str, int)]
 
 
 def migrate(db: Database, *schemas: Schema) -> None:
@@ -42,6 +47,10 @@ def migrate(db: Database, *schemas: Schema) -> None:
 
     # Sidecars that start together wait for the one that migrates, which may take longer than one wait for a lock.
     for _ in range(_WAITS):
-        with suppress(Unavailable):
+        try:
             return db.transact(upgrade)
+        except WrongDatabase:
+            raise
+        except Unavailable:
+            continue
     return db.transact(upgrade)

@@ -11,15 +11,26 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import psycopg
 
 from killcord.storage.counters import Counters
 from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable
-from killcord.storage.postgres_pool import PATIENCE, SIZE, Connection, Pool, check_url, cut, unavailable
+from killcord.storage.postgres_checks import find_schema, name_taken
+from killcord.storage.postgres_clock import FleetClock
+from killcord.storage.postgres_pool import (
+    PATIENCE,
+    SIZE,
+    Connection,
+    Pool,
+    check_url,
+    cut,
+    require_writable,
+    unavailable,
+)
 
 log = logging.getLogger(__name__)
 
@@ -80,27 +91,35 @@ class Postgres(Database):
     }
 
     def __init__(self, url: str, clock: Clock | None = None) -> None:
-        """Raises ValueError if the URL is malformed, and `Unavailable` if the server does not let us in."""
+        """Raises ValueError if the URL is malformed, and `Unavailable` if the server cannot keep the ledger."""
         check_url(url)
-        super().__init__(clock or (lambda: time.monotonic_ns() + self._offset))
+        self._fleet_clock = FleetClock()
+        super().__init__(clock or self._fleet_clock)
         self._pool = Pool(url)
         self._name = secrets.token_hex(6)
-        self._offset = time.time_ns() - time.monotonic_ns()
         self._leads_until = 0.0
         self._hints: set[str] = set()
         self._closing = threading.Event()
         self._workers = ThreadPoolExecutor(SIZE - 4, "ledger")
-        session = self._pool.connect()
-        # Locks and channels belong to the whole database, and two ledgers may live in two of its schemas.
-        self._space = str(session.execute("SELECT current_schema()").fetchall()[0][0])
-        self._channel = f"killcord_{_lock_key(self._space) % 2**32}"
-        self._join(session)
-        self._threads = [
-            threading.Thread(target=target, args=arguments, name="postgres", daemon=True)
-            for target, arguments in ((self._attend, (session,)), (self._pass_hints, ()), (self._watch, ()))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        self._start(self._watch)
+        try:
+            with ExitStack() as unless_joined:
+                unless_joined.callback(self._closing.set)
+                # Locks and channels belong to the whole database, and two ledgers may live in two of its schemas.
+                self._space = find_schema(self._pool)
+                self._channel = f"killcord_{_lock_key(self._space) % 2**32}"
+                unless_joined.callback((session := self._pool.connect()).close)
+                self._join(session)
+                unless_joined.pop_all()
+        except psycopg.Error as error:
+            raise unavailable(error) from None
+        self._start(partial(self._attend, session))
+        self._start(self._pass_hints)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._threads.append(thread := threading.Thread(target=work, name="postgres", daemon=True))
+        thread.start()
 
     def transact(self, work: Callable[[Tx], T]) -> T:
         def work_and_count(tx: Tx, writer: str) -> tuple[Tx, T]:
@@ -141,8 +160,9 @@ class Postgres(Database):
                     tx.execute(begin)
                     result = work(tx, name)
                     tx.execute("COMMIT")
-                except BaseException:
-                    if connection.broken:
+                except BaseException as error:
+                    # With no rollback the pool closes this connection, and the idle ones are likely in its state.
+                    if connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                         self._pool.discard_idle()
                     else:
                         with suppress(psycopg.Error):
@@ -155,6 +175,8 @@ class Postgres(Database):
             raise unavailable(error) from None
         except (psycopg.errors.InsufficientPrivilege, psycopg.errors.InvalidSchemaName) as error:
             raise unavailable(error) from None
+        except (psycopg.errors.DuplicateTable, psycopg.errors.DuplicateObject) as error:
+            raise name_taken(str(error.diag.message_primary)) from None
 
     def _notify(self, tx: Tx, channel: str, message: str) -> None:
         tx.execute("SELECT pg_notify(?, ?)", (self._channel, json.dumps([self._name, channel, message])))
@@ -206,15 +228,15 @@ class Postgres(Database):
 
     def _beat(self, session: Connection) -> None:
         """Take or keep the lead if it is free, and set the clock by the server's."""
-        asked = time.monotonic_ns()
+        asked = time.monotonic()
         with self._pool.watched(session):
-            ((leads, now),) = session.execute(
-                "SELECT $1 OR pg_try_advisory_lock($2), (extract(epoch FROM clock_timestamp()) * 1e9)::bigint",
-                (self._leads_until > 0, _lock_key(self._space, "leader")),
+            # After a failover this may be the old server, where the lead means nothing and no kill is heard.
+            require_writable(session)
+            ((leads,),) = session.execute(
+                "SELECT $1 OR pg_try_advisory_lock($2)", (self._leads_until > 0, _lock_key(self._space, "leader"))
             ).fetchall()
-        # The server read its clock between the asking and the answer: move ours no further than that shows it is off.
-        self._offset = min(max(self._offset, now - time.monotonic_ns()), now - asked)
-        self._leads_until = asked / 1e9 + _LEADS_FOR if leads else 0
+            self._fleet_clock.set(session, leads=leads)
+        self._leads_until = asked + _LEADS_FOR if leads else 0
 
     async def sync(self) -> None:
         """A commit has already waited for the server's disk."""

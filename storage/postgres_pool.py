@@ -7,11 +7,11 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.types.numeric import IntLoader
 
 from killcord.storage.database import Unavailable
@@ -48,6 +48,18 @@ def unavailable(error: Exception) -> Unavailable:
     return Unavailable(f"PostgreSQL cannot be used: {reason.rstrip('.')}.")
 
 
+def require_writable(connection: Connection) -> None:
+    """A session that began read-only may stay so after the server has recovered, so none is kept."""
+    ((standby, read_only),) = connection.execute(
+        "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::boolean"
+    ).fetchall()
+    if read_only:
+        # A pooler would hand this session out again, unless it is closed in the middle of a transaction.
+        connection.execute("BEGIN")
+        why = "it is a standby" if standby else "default_transaction_read_only is on"
+        raise psycopg.errors.ReadOnlySqlTransaction(f"it is read-only, as {why}")
+
+
 def cut(connection: Connection) -> None:
     """Make whichever thread is waiting on this connection fail now."""
     with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as line:
@@ -56,27 +68,39 @@ def cut(connection: Connection) -> None:
 
 class Pool:
     def __init__(self, url: str) -> None:
-        self._url = url
+        settings = conninfo_to_dict(url)
+        # Of several hosts, libpq would take the first that answers, even if it is a standby.
+        choose = "," in str(settings.get("host")) and "target_session_attrs" not in settings
+        self._url = make_conninfo(url, target_session_attrs="read-write") if choose else url
         self._room = threading.BoundedSemaphore(SIZE)
         self._idle: list[tuple[Connection, str]] = []
         self._deadlines: dict[Connection, float] = {}
         self._watching = threading.Lock()
         self._failure: tuple[float, Exception] | None = None
 
+    def open(self) -> Connection:
+        """A connection on which nothing has been run."""
+        connection = psycopg.connect(
+            self._url,
+            autocommit=True,
+            connect_timeout=PATIENCE,
+            fallback_application_name="killcord",
+            cursor_factory=psycopg.RawCursor,
+        )
+        connection.adapters.register_loader("numeric", _WholeLoader)
+        return connection
+
     def connect(self) -> Connection:
+        """A connection that is set up for the ledger, and can write."""
         if self._failure and time.monotonic() < self._failure[0]:
             raise unavailable(self._failure[1])
         try:
-            connection = psycopg.connect(
-                self._url,
-                autocommit=True,
-                connect_timeout=PATIENCE,
-                fallback_application_name="killcord",
-                cursor_factory=psycopg.RawCursor,
-            )
-            connection.adapters.register_loader("numeric", _WholeLoader)
-            with self.watched(connection):
-                connection.execute(_SESSION)
+            with ExitStack() as unless_ready:
+                unless_ready.callback((connection := self.open()).close)
+                with self.watched(connection):
+                    require_writable(connection)
+                    connection.execute(_SESSION)
+                unless_ready.pop_all()
         except psycopg.Error as error:
             self._failure = time.monotonic() + _REST_AFTER_FAILURE, error
             raise unavailable(error) from None
@@ -105,9 +129,13 @@ class Pool:
     @contextmanager
     def watched(self, connection: Connection) -> Iterator[None]:
         """A frozen or unreachable server enforces no timeout of its own, so `cut_overdue` ends the wait."""
-        self._deadlines[connection] = time.monotonic() + PATIENCE + 0.5
+        self._deadlines[connection] = deadline = time.monotonic() + PATIENCE + 0.5
         try:
             yield
+        except psycopg.OperationalError:
+            if connection.broken and time.monotonic() > deadline:
+                raise psycopg.errors.ConnectionTimeout(f"it did not answer within {PATIENCE} s") from None
+            raise
         finally:
             with self._watching:
                 del self._deadlines[connection]
@@ -128,5 +156,9 @@ class Pool:
 class _WholeLoader(IntLoader):
     """Sums come as NUMERIC, and every number in the ledger is whole."""
 
-    def load(self, data: Any) -> int:
-        return int(bytes(data).partition(b".")[0])
+    def load(self, data: Any) -> Any:
+        try:
+            return int(bytes(data).partition(b".")[0])
+        except ValueError:
+            # NaN or infinity, which is one row's fault and must not fail the query.
+            return float(bytes(data))

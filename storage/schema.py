@@ -16,5 +16,6 @@ SCHEMA = Schema(
             skip {blob} NOT NULL, request {blob} NOT NULL
         )
         """,
+        "CREATE TABLE ledger_clock (id BIGINT PRIMARY KEY, ahead_ns BIGINT NOT NULL, at_ns BIGINT NOT NULL)",
     ),
 )

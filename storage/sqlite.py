@@ -1,16 +1,19 @@
 """The default ledger: one SQLite file in WAL mode, with one writer at a time."""
 
 import asyncio
-import os
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
-from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable
+from killcord.storage import disk
+from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable, WrongDatabase
+from killcord.storage.migrations import LEDGER_MARK, is_ledger
 
 _PASSING = {
     sqlite3.SQLITE_BUSY,
@@ -20,6 +23,7 @@ _PASSING = {
     sqlite3.SQLITE_NOMEM,
     sqlite3.SQLITE_READONLY,
 }
+_DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _WAL_PAGES = 48_000
 _GROUP = 64
 _Part = tuple[Callable[[Tx], Any], asyncio.Future[Any]]
@@ -56,10 +60,15 @@ class Sqlite(Database):
         super().__init__(clock)
         self._path = path
         self._writing = threading.Lock()
-        self._writer = self._connect()
-        # Checkpoints wait for the disk, so `maintain` does them. The automatic one is only a backstop.
-        self._writer.executescript(f"PRAGMA cache_size=-32768; PRAGMA wal_autocheckpoint={_WAL_PAGES * 2}")
-        self._checkpointer = self._connect()
+        try:
+            _refuse_foreign(path)
+            self._writer = self._connect()
+            # Checkpoints wait for the disk, so `maintain` does them. The automatic one is only a backstop.
+            self._writer.executescript(f"PRAGMA cache_size=-32768; PRAGMA wal_autocheckpoint={_WAL_PAGES * 2}")
+            self._checkpointer = self._connect()
+        except sqlite3.Error as error:
+            self._explain(error, f"opened at {path}")
+            raise
         self._group: list[_Part] = []
         self._readers: SimpleQueue[sqlite3.Connection] = SimpleQueue()
 
@@ -67,7 +76,9 @@ class Sqlite(Database):
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False, cached_statements=512)
         connection.executescript(
             f"PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit={_WAL_PAGES * 8192};"
-            "PRAGMA secure_delete=FAST; PRAGMA temp_store=MEMORY"
+            "PRAGMA secure_delete=FAST; PRAGMA temp_store=MEMORY;"
+            # Without these, a sync on macOS stops at the drive's cache. Elsewhere they do nothing.
+            "PRAGMA fullfsync=ON; PRAGMA checkpoint_fullfsync=ON"
         )
         return connection
 
@@ -89,11 +100,21 @@ class Sqlite(Database):
         try:
             connection = self._readers.get_nowait()
         except Empty:
-            connection = self._connect()
+            connection = self._new_reader()
         try:
             return self._attempt(connection, "BEGIN", work)
         finally:
             self._readers.put(connection)
+
+    def _new_reader(self) -> sqlite3.Connection:
+        try:
+            connection = self._connect()
+        except sqlite3.Error as error:
+            self._explain(error, "read")
+            raise
+        # Otherwise one value that is not UTF-8 would fail every query that meets its row.
+        connection.text_factory = partial(str, encoding="utf-8", errors="replace")
+        return connection
 
     async def run(self, work: Callable[[Tx], T], *, alone: bool = False) -> T:
         """Runs on the event loop itself, as a commit takes less time than a hand-off to a thread and back."""
@@ -135,20 +156,37 @@ class Sqlite(Database):
             connection.execute("COMMIT")
         except BaseException as error:
             connection.rollback()
-            if isinstance(error, sqlite3.Error) and getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING:
-                raise Unavailable(f"The ledger cannot be written: {error}.") from error
+            self._explain(error, "written" if connection is self._writer else "read")
             raise
         return result
+
+    def _explain(self, error: BaseException, action: str) -> None:
+        """Raise `Unavailable` if the fault is with the file or its disk, and not with a statement."""
+        if _code(error) in _DAMAGED:
+            raise self._failure(
+                action,
+                f"{error}. {self._path.name} is damaged, or is another kind of file. With no sidecar running, restore "
+                "it from a backup, or move it and its -wal file away to start an empty ledger",
+            ) from error
+        if _code(error) == sqlite3.SQLITE_IOERR:
+            raise self._failure(action, f"{error}. Its disk may be full, over a quota or failing") from error
+        if _code(error) in _PASSING:
+            raise self._failure(action, error) from error
+
+    def _failure(self, action: str, cause: object) -> Unavailable:
+        """This counts against health, as a disk can have room for the probe and none for a decision."""
+        self._note_health(message := f"The ledger cannot be {action}: {cause}.")
+        return Unavailable(message)
 
     async def sync(self) -> None:
         def sync_log() -> None:
             with open(f"{self._path}-wal", "rb") as log:
-                os.fsync(log)
+                disk.sync(log.fileno())
 
         try:
             await asyncio.to_thread(sync_log)
         except OSError as error:
-            raise Unavailable(f"The ledger cannot be written: {error.strerror}.") from error
+            raise self._failure("written", error.strerror) from error
 
     def leads(self) -> bool:
         return True
@@ -168,3 +206,21 @@ class Sqlite(Database):
         self._checkpointer.close()
         with self._writing:
             self._writer.close()
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _refuse_foreign(path: Path) -> None:
+    """Look before any pragma, since `journal_mode` changes the file."""
+    with closing(sqlite3.connect(path)) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+            return
+        try:
+            if is_ledger(connection.execute(LEDGER_MARK).fetchall()):
+                return
+        except sqlite3.Error as error:
+            if _code(error) != sqlite3.SQLITE_ERROR:
+                raise
+    raise WrongDatabase(f"{path} is another program's database, not a ledger. Move it away, or choose another --data.")
