@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from killcord.recovery import measures as recovery
+from killcord.storage import counters
 
+BAD_ROW = (LookupError, TypeError, ValueError, OverflowError)
+"""What reading a row raises if it is damaged, or is of a counter that only another release knows."""
 _NANO = 10**9
 _OPEN = ("agent", "model", "operation", "reason")
 """Labels whose values the agents choose, in the order that they are folded."""
@@ -24,6 +27,13 @@ class Measure:
     @cached_property
     def open(self) -> tuple[str, ...]:
         return tuple(name for name in _OPEN if name in self.labels and name not in self.closed)
+
+    def labels_of(self, key: str) -> tuple[str, ...]:
+        """Raises one of `BAD_ROW` unless a count of this counter could have made the key."""
+        labels = counters.labels_of(key)
+        if len(labels) != len(self.labels) or counters.key(labels) != key:
+            raise ValueError(f"its labels must be {', '.join(self.labels)}")
+        return labels
 
     def value(self, labels: tuple[str, ...], name: str) -> str:
         return labels[self.labels.index(name)] if name in self.labels else ""

@@ -15,12 +15,12 @@ from prometheus_client.registry import Collector
 
 from killcord.budgets.ledger import Ledger
 from killcord.exporters.prometheus import series
-from killcord.exporters.prometheus.catalog import BY_COUNTER
+from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER
 from killcord.exporters.prometheus.families import Families
 from killcord.exporters.prometheus.snapshot import Snapshot, raise_marks
 from killcord.recovery import measures as recovery
 from killcord.storage import counters
-from killcord.storage.database import Database, Tx, Unavailable
+from killcord.storage.database import MINUTE, Database, Tx, Unavailable
 from killcord.storage.migrations import migrate
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,9 @@ _SLICE = 100
 """Series a transaction. Decisions wait while one runs."""
 _TURN_SECONDS = 4
 """A scrape may wait for one turn and then take another, and Prometheus gives it 10 s."""
+_REST = MINUTE
+"""Between two tries at a row that could not be gathered."""
+_MOST_REPORTED = 100
 
 
 class LedgerCollector(Collector):
@@ -40,6 +43,8 @@ class LedgerCollector(Collector):
         self._ledger = ledger
         self._name = db.transact(_name)
         self._busy = threading.RLock()
+        self._resting: dict[tuple[str, str], int] = {}
+        self._reported: set[str] = set()
 
     def gather(self) -> bool:
         """Fold what has been counted into the bounded series, and return whether a flood of names left more to do.
@@ -47,16 +52,36 @@ class LedgerCollector(Collector):
         A scrape does this too. Calling it between scrapes keeps the ledger small, and dates each deploy closely.
         """
         with self._busy:
-            end = time.monotonic() + _TURN_SECONDS
-            for name, keys in self._db.read(counters.waiting).items() if self._db.leads() else ():
-                for start in range(0, len(keys) if name in BY_COUNTER else 0, _SLICE):
+            end, now = time.monotonic() + _TURN_SECONDS, self._db.clock()
+            self._resting = {bad: until for bad, until in self._resting.items() if until > now}
+            for name, waiting in self._db.read(counters.waiting).items() if self._db.leads() else ():
+                keys = [key for key in waiting if (name, key) not in self._resting]
+                for start in range(0, len(keys), _SLICE):
                     if start:
                         if time.monotonic() > end:
                             return True
                         time.sleep(0.001)  # A lock is not a queue: let a waiting decision have the ledger.
-                    some = keys[start : start + _SLICE]
-                    self._db.transact(partial(series.gather, measure=BY_COUNTER[name], keys=some))
+                    self._gather(name, keys[start : start + _SLICE])
             return False
+
+    def _gather(self, name: str, keys: list[str]) -> None:
+        """A bad row is found by halving. It stays in the ledger, as a sidecar of another release may know it."""
+        try:
+            self._db.transact(partial(series.gather, measure=BY_COUNTER[name], keys=keys))
+        except Unavailable:
+            raise
+        except Exception as error:
+            if middle := len(keys) // 2:
+                self._gather(name, keys[:middle])
+                self._gather(name, keys[middle:])
+            else:
+                self._resting[name, keys[0]] = self._db.clock() + _REST
+                self._leave_out(f"The counter {name} {keys[0]}", error)
+
+    def _leave_out(self, what: str, error: Exception) -> None:
+        if what not in self._reported and len(self._reported) < _MOST_REPORTED:
+            self._reported.add(what)
+            log.error("%s cannot be read, and is left out of the metrics: %r", what, error)
 
     def describe(self) -> Iterable[Metric]:
         return ()
@@ -64,17 +89,15 @@ class LedgerCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         """A ledger in trouble must not fail the scrape, which also carries the sidecar's own health."""
         found: list[Metric] = []
-        leads = up = False
+        leads = self._db.leads()
         try:
-            if leads := self._db.leads():
+            if leads:
                 with self._busy:
-                    found, up = self._read()
-            else:
-                up = bool(self._db.read(lambda tx: tx.rows("SELECT 1")))
-        except Unavailable as error:
+                    found = self._read()
+        except Exception as error:
             log.warning("The ledger's metrics are left out of a scrape. %s", error)
         for name, help, value in (
-            ("killcord_ledger_up", "Whether this scrape could read the ledger and write what it had to.", up),
+            ("killcord_ledger_up", "Whether the ledger can be written, as /healthz says.", not self._db.trouble()),
             ("killcord_ledger_leader", "Whether this sidecar is the one that exports its ledger's metrics.", leads),
         ):
             family = GaugeMetricFamily(name, help, labels=["ledger"])
@@ -82,20 +105,23 @@ class LedgerCollector(Collector):
             found.append(family)
         return found
 
-    def _read(self) -> tuple[list[Metric], bool]:
-        gathered = self._write(self.gather)
-        snapshot, budgets, open_work = self._db.read(
-            lambda tx: (Snapshot(tx), self._ledger.gauges(tx), recovery.gauges(tx))
-        )
-        marked = self._write(partial(self._mark, snapshot))
-        families = Families(self._name, snapshot, marked=marked)
-        found = [
+    def _read(self) -> list[Metric]:
+        self._write(self.gather)
+        snapshot = self._db.read(partial(Snapshot, on_bad_row=self._leave_out))
+        families = Families(self._name, snapshot, marked=self._write(partial(self._mark, snapshot)))
+        return [
             *families.counters(),
             *families.versions(),
-            *families.budget_gauges(budgets),
-            *families.recovery_gauges(open_work),
+            *self._gauges("The state of budgets", lambda tx: families.budget_gauges(self._ledger.gauges(tx))),
+            *self._gauges("The state of recovery", lambda tx: families.recovery_gauges(recovery.gauges(tx))),
         ]
-        return found, gathered and marked
+
+    def _gauges(self, what: str, read: Callable[[Tx], Iterable[Metric]]) -> list[Metric]:
+        try:
+            return self._db.read(lambda tx: list(read(tx)))
+        except BAD_ROW as error:
+            self._leave_out(what, error)
+            return []
 
     def _mark(self, snapshot: Snapshot) -> None:
         risen = snapshot.risen()

@@ -10,7 +10,7 @@ from killcord.budgets.gauges import Gauges
 from killcord.exporters.prometheus import catalog, series
 from killcord.exporters.prometheus.snapshot import Snapshot
 from killcord.recovery import measures as recovery
-from killcord.storage.counters import MAX_LABEL_LENGTH, labels_of
+from killcord.storage.counters import MAX_LABEL_LENGTH
 from killcord.storage.database import DAY, SECOND
 
 NEW_FOR = DAY
@@ -26,7 +26,7 @@ class Families:
         self._ledger = ledger
         self._snapshot = snapshot
         self._values = {
-            name: {labels_of(s.key): (max(s.total, s.shown) if marked else s.shown, s.created_ns) for s in samples}
+            name: {s.labels: (max(s.total, s.shown) if marked else s.shown, s.created_ns) for s in samples}
             for name, samples in snapshot.samples.items()
         }
         self._operations = self._values.get(recovery.OPERATIONS.name, {})
@@ -71,12 +71,12 @@ class Families:
         return family
 
     def versions(self) -> Iterator[Metric]:
-        for column, which in ((2, "first"), (3, "last")):
+        for end, which in enumerate(("first", "last")):
             yield self._gauge(
                 f"killcord_version_{which}_seen_timestamp_seconds",
                 f"When a run or dead letter of this version was {which} counted.",
                 ("service", "version"),
-                ((*row[:2], row[column] / SECOND) for row in self._snapshot.versions),
+                ((*labels, seen[end] / SECOND) for labels, seen in sorted(self._snapshot.versions.items())),
             )
 
     def budget_gauges(self, now: Gauges) -> Iterator[Metric]:
@@ -108,7 +108,7 @@ class Families:
         """Each service that has a series is there, at zero if need be. Others are folded as their counters are."""
         groups: dict[str, list[float]] = {service: [0] for service in sorted(self._snapshot.services)}
         for service, value in sorted(values.items()):
-            label = service[:MAX_LABEL_LENGTH]
+            label = str(service)[:MAX_LABEL_LENGTH]
             fits = label in groups or len(groups) < series.MAX_SERVICES
             groups.setdefault(label if fits else series.OTHER, []).append(value)
         return self._gauge(name, help, ("service",), ((service, combine(group)) for service, group in groups.items()))

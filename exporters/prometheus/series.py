@@ -8,7 +8,7 @@ sudden rise, so it is kept under no labels; only the rest is folded.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from killcord.exporters.prometheus.catalog import BY_COUNTER, Measure
+from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, Measure
 from killcord.storage import counters
 from killcord.storage.database import DAY, Lock, Tx
 from killcord.storage.migrations import Schema
@@ -49,10 +49,11 @@ def lock(tx: Tx) -> None:
 
 def gather(tx: Tx, measure: Measure, keys: Sequence[str]) -> None:
     """Move the writers' changes to these keys of one counter into its series."""
+    labels = {key: measure.labels_of(key) for key in keys}
     lock(tx)
     changes = counters.take(tx, measure.counter, keys)
     found = tx.rows_in("SELECT labels FROM series WHERE name = ? AND labels IN ({})", keys, (measure.counter,))
-    known = {counters.labels_of(key) for (key,) in found}
+    known = {labels[key] for (key,) in found}
     additions = [change for change in changes if change.amount > 0]
     _add(tx, measure, [change for change in additions if change.labels in known])
     for change in changes:
@@ -187,9 +188,15 @@ def _retire_idle(tx: Tx, measure: Measure, wanting: set[str]) -> None:
 def _retire(tx: Tx, where: str, params: Sequence[object], also_fold: Labels) -> None:
     rows = tx.rows(f"DELETE FROM series WHERE {where} RETURNING name, labels, shown, changed_ns", params)
     for name, key, shown, changed_ns in rows:
-        measure, labels = BY_COUNTER[name], counters.labels_of(key)
-        total = counters.remove(tx, (name, labels))
-        if seen := min(total, int(shown)):
+        try:
+            measure = BY_COUNTER[name]
+            labels = measure.labels_of(key)
+            total = counters.remove(tx, (name, labels))
+            seen = min(total, int(shown))
+        except BAD_ROW:
+            # No scrape shows it, and it must not keep a new series out.
+            continue
+        if seen:
             counters.add(tx, {(name, ()): seen})
         if total > seen:
             folded = _fold(measure, labels, (*measure.open, *also_fold))

@@ -5,41 +5,56 @@ at the most that any scrape has shown until its total has caught up.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from killcord.exporters.prometheus import series
+from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, Measure
 from killcord.storage import counters
 from killcord.storage.database import Tx
 
 
 class Sample(NamedTuple):
     key: str
+    labels: series.Labels
     total: int
     shown: int
     created_ns: int
+    changed_ns: int
 
 
 class Snapshot:
-    def __init__(self, tx: Tx) -> None:
+    def __init__(self, tx: Tx, on_bad_row: Callable[[str, Exception], None]) -> None:
         self.now = tx.now
         self.samples: dict[str, list[Sample]] = defaultdict(list)
         """By counter."""
-        for name, key, total, shown, created_ns in tx.rows(
-            "SELECT s.name, s.labels, c.value, s.shown, s.created_ns FROM series s "
+        self.retired: dict[str, int] = {}
+        self.services: set[str] = set()
+        self.versions: dict[tuple[str, str], tuple[int, int]] = {}
+        """By service and version: when it was first and last counted."""
+        for name, key, *numbers in tx.rows(
+            "SELECT s.name, s.labels, c.value, s.shown, s.created_ns, s.changed_ns FROM series s "
             "JOIN counters c ON c.name = s.name AND c.labels = s.labels AND c.writer = ?",
             (counters.GATHERED,),
         ):
-            self.samples[name].append(Sample(key, int(total), int(shown), created_ns))
-        self.retired: dict[str, int] = {
-            name: int(total)
-            for name, total in tx.rows("SELECT name, value FROM counters WHERE labels = ?", (counters.key(()),))
-        }
-        self.services: set[str] = {service for (service,) in tx.rows("SELECT DISTINCT service FROM series")}
-        self.versions = tx.rows(
-            "SELECT service, version, MIN(created_ns), MAX(changed_ns) FROM series "
-            "WHERE version NOT IN ('', ?) GROUP BY service, version",
-            (series.OTHER,),
-        )
+            try:
+                measure = BY_COUNTER[name]
+                self._add(measure, Sample(key, measure.labels_of(key), *map(int, numbers)))
+            except BAD_ROW as error:
+                on_bad_row(f"The counter {name} {key}", error)
+        for name, total in tx.rows("SELECT name, value FROM counters WHERE labels = ?", (counters.key(()),)):
+            try:
+                self.retired[name] = int(total)
+            except BAD_ROW as error:
+                on_bad_row(f"The retired total of {name}", error)
+
+    def _add(self, measure: Measure, sample: Sample) -> None:
+        self.samples[measure.counter].append(sample)
+        service, version = measure.value(sample.labels, "service"), measure.value(sample.labels, "version")
+        self.services.add(service)
+        if version not in ("", series.OTHER):
+            first, last = self.versions.get((service, version), (sample.created_ns, sample.changed_ns))
+            self.versions[service, version] = min(first, sample.created_ns), max(last, sample.changed_ns)
 
     def risen(self) -> list[tuple[str, Sample]]:
         return [(name, s) for name, samples in self.samples.items() for s in samples if s.total > s.shown]

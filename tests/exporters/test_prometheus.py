@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.openmetrics import exposition, parser
 
 from killcord.exporters.prometheus import catalog, series
+from killcord.storage import counters, database
 from killcord.storage.counters import Counters
 from killcord.storage.database import SECOND, Unavailable
 from tests.exporters.scraping import Exporter
@@ -220,6 +221,7 @@ def unavailable(work):
 
 
 def test_a_ledger_that_cannot_be_written_shows_no_value_that_it_could_not_keep(db, exporter, monkeypatch):
+    monkeypatch.setattr(database, "HEALTH_SECONDS", 0)
     exporter.count(call("planner", 2))
     exporter.scrape()
     exporter.count(call("planner", 3))
@@ -229,3 +231,58 @@ def test_a_ledger_that_cannot_be_written_shows_no_value_that_it_could_not_keep(d
     assert (scrape.total(CALLS), scrape.total("killcord_ledger_up")) == (2, 0)
     monkeypatch.setattr(db, "read", unavailable)
     assert {s.name: s.value for s in exporter.scrape()} == {"killcord_ledger_up": 0, "killcord_ledger_leader": 1}
+
+
+@pytest.mark.parametrize("leads", [True, False])
+def test_a_scrape_with_nothing_to_write_still_finds_that_it_could_not(db, exporter, monkeypatch, leads):
+    monkeypatch.setattr(db, "leads", lambda: leads)
+    monkeypatch.setattr(db, "transact", unavailable)
+    assert exporter.scrape().total("killcord_ledger_up") == 0
+
+
+BAD_COUNTERS = [
+    ("calls", "not JSON", "1"),
+    ("calls", "7", "1"),
+    ("calls", '["support"]', "1"),
+    ("calls", '["support", "a", "m", "extra"]', "1"),
+    ("calls", '["support", 1, null]', "1"),
+    ("calls", '["support", "\\ud800", "m"]', "1"),
+    ("calls", '["support", "odd", "m"]', "'NaN'"),
+    ("recoveries", "[]", "'NaN'"),
+    ("of_another_release", '["support"]', "1"),
+]
+
+
+def test_counts_that_cannot_be_read_are_named_once_and_hold_up_no_other(db, clock, exporter, caplog):
+    rows = ", ".join(f"('{name}', '{labels}', 'w', {value}, 0)" for name, labels, value in BAD_COUNTERS)
+    db.transact(lambda tx: tx.execute(f"INSERT INTO counters VALUES {rows}"))
+    for total in (1, 2):
+        exporter.count(call("planner"), run("1"))
+        clock.advance(3600)
+        scrape = exporter.scrape()
+        assert (scrape.by("agent", CALLS), scrape.total(RUNS)) == ({"planner": total}, total)
+    for name, labels, _ in BAD_COUNTERS:
+        assert caplog.text.count(f"The counter {name} {labels} cannot be read") == 1
+
+
+def test_series_that_cannot_be_read_spoil_no_scrape_and_keep_no_new_version_out(db, exporter):
+    def spoil(tx):
+        for name, labels, value in BAD_COUNTERS:
+            tx.execute(f"INSERT INTO counters VALUES (?, ?, ?, {value}, 0)", (name, labels, counters.GATHERED))
+            tx.execute("INSERT INTO series VALUES (?, ?, 'support', 'old', '', 0, 0, 0)", (name, labels))
+
+    db.transact(spoil)
+    exporter.count(call("planner"))
+    assert exporter.scrape().by("agent", CALLS) == {"planner": 1}
+    exporter.count(*(run(f"v{deploy}") for deploy in range(series.MAX_VERSIONS)))
+    assert exporter.scrape().total(RUNS) == series.MAX_VERSIONS
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_values_of_the_wrong_type_cost_only_their_own_gauges(db, exporter, caplog):
+    db.transact(lambda tx: tx.execute("INSERT INTO operations VALUES ('o', 'support', 'long ago', NULL, x'00')"))
+    db.transact(lambda tx: tx.execute("INSERT INTO counters VALUES ('calls', CAST(x'ff' AS TEXT), 'w', 1, 0)"))
+    exporter.count(call("planner"))
+    scrape = exporter.scrape()
+    assert scrape.total(CALLS) == 1 and scrape.of("killcord_live_runs")
+    assert not scrape.of("killcord_unknown_outcomes") and "The state of recovery cannot be read" in caplog.text
