@@ -51,6 +51,10 @@ class _TryAgain(Exception):
     pass
 
 
+class _SidecarTrouble(_TryAgain):
+    """A sidecar answered, and this is what it said."""
+
+
 class Client:
     """Raises `SidecarRefused` for a `Problem`, and `SidecarUnavailable` once its patience has run out."""
 
@@ -75,22 +79,22 @@ class Client:
         return cast(R, await self.asend(Ask(path, None, reply, patience)))
 
     def send(self, ask: Ask) -> Any:
-        request, began = self._encode(ask), time.monotonic()
+        request, began, cause = self._encode(ask), time.monotonic(), None
         while True:
             try:
                 return self._decode(ask, self._connections.exchange(request, _timeout(ask)))
             except (OSError, _TryAgain) as error:
-                time.sleep(self._pause(ask, began, error))
+                time.sleep(self._pause(ask, began, cause := _cause(cause, error)))
 
     async def asend(self, ask: Ask) -> Any:
         import anyio
 
-        request, began = self._encode(ask), time.monotonic()
+        request, began, cause = self._encode(ask), time.monotonic(), None
         while True:
             try:
                 return self._decode(ask, await self._connections.aexchange(request, _timeout(ask)))
             except (OSError, _TryAgain) as error:
-                await anyio.sleep(self._pause(ask, began, error))
+                await anyio.sleep(self._pause(ask, began, cause := _cause(cause, error)))
 
     def drive(self, flow: Flow[T]) -> T:
         try:
@@ -129,31 +133,57 @@ class Client:
 
     def _decode(self, ask: Ask, answer: Answer) -> Any:
         if answer.status in _PASSING_TROUBLE:
-            raise _TryAgain(f"it answered {answer.status}")
+            said = _message(ask, answer)
+            raise _SidecarTrouble(said) if said else _TryAgain(f"it answered {answer.status}")
         try:
             if 200 <= answer.status < 300:
                 return ask.reply and ask.reply.model_validate_json(answer.body)
             problem = Problem.model_validate_json(answer.body)
         except ValidationError:
             problem = Problem(error="unexpected", message=f"it answered {answer.status}, and not as a sidecar would")
-            if ask.reply:
-                raise self._unavailable(problem.message) from None
+            if ask.reply or answer.status >= 500:
+                raise self._absent(problem.message) from None
         if answer.status >= 500:
-            raise self._unavailable(problem.message)
+            raise self._troubled(problem.message)
         raise SidecarRefused(answer.status, problem)
 
     def _pause(self, ask: Ask, began: float, error: Exception) -> float:
         now = time.monotonic()
         left = min(began + (self.patience if ask.patience is None else ask.patience), ask.deadline) - now
         if left <= 0:
-            raise self._unavailable(str(error) or "timed out") from None
+            explain = self._troubled if isinstance(error, _SidecarTrouble) else self._absent
+            raise explain(str(error) or "timed out") from None
         return min(left, 0.25, 0.01 + (now - began) / 2)
 
-    def _unavailable(self, why: str) -> SidecarUnavailable:
+    def _troubled(self, said: str) -> SidecarUnavailable:
+        return SidecarUnavailable(f"The killcord sidecar at {self.url} is running, but cannot serve this. {said}")
+
+    def _absent(self, why: str) -> SidecarUnavailable:
         return SidecarUnavailable(
             f"No killcord sidecar answers at {self.url} ({why}). "
             "Start one with `killcord serve`, or set KILLCORD_URL to the address of yours."
         )
+
+
+def _message(ask: Ask, answer: Answer) -> str:
+    """What a sidecar says in an error. Empty if the reply is somebody else's, such as a proxy's."""
+    try:
+        return Problem.model_validate_json(answer.body).message
+    except ValidationError:
+        if not isinstance(ask.body, bytes):
+            return ""
+    from google.protobuf.message import DecodeError
+    from google.rpc.status_pb2 import Status
+
+    try:
+        return str(Status.FromString(bytes(answer.body)).message)
+    except DecodeError:
+        return ""
+
+
+def _cause(earlier: Exception | None, latest: Exception) -> Exception:
+    """A try that ran out of time says less than the sidecar's answer to the one before."""
+    return earlier if isinstance(earlier, _SidecarTrouble) and isinstance(latest, TimeoutError) else latest
 
 
 def _timeout(ask: Ask) -> float:

@@ -32,8 +32,9 @@ spec:
             - {name: KILLCORD_POLICY, value: /etc/killcord/policy.yaml}
           ports:
             - {name: killcord, containerPort: 4318}
+          # Not /healthz: a probe that fails restarts the sidecar, and no restart mends a ledger that cannot be written.
           startupProbe:
-            httpGet: {path: /healthz, port: killcord}
+            tcpSocket: {port: killcord}
             periodSeconds: 1
             failureThreshold: 60
           volumeMounts:

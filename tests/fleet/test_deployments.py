@@ -71,3 +71,9 @@ def test_the_kubernetes_example_is_valid():
     for resource in (settings, deployment):
         kubernetes_validate.validate(resource, "1.33", strict=True)
     assert len(parse_policy(settings["data"]["policy.yaml"]).budgets) == 2
+
+
+def test_kubernetes_restarts_no_sidecar_for_its_ledgers_trouble():
+    _, deployment = yaml.safe_load_all((ROOT / "examples/kubernetes/agent.yaml").read_text())
+    (sidecar,) = deployment["spec"]["template"]["spec"]["initContainers"]
+    assert "/healthz" not in str([sidecar["startupProbe"], sidecar.get("livenessProbe")])
