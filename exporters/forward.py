@@ -91,6 +91,10 @@ class Forwarder:
                 self._dropped.inc(entry.requests)
                 log.error("The forwarding queue's file %s is missing or damaged, and was passed over.", entry.name)
             return
+        except OSError:
+            # It may be readable later. Meanwhile the others go first.
+            self._queue.send_to_back(entry)
+            raise
         answer = self._destination.post(batch.gzipped, _HEADERS)
         if answer.ok:
             (self._refused if _partly_refused(answer.body) else self._sent).inc(entry.requests)

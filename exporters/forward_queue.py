@@ -1,18 +1,22 @@
 """Batches of OTLP requests that wait on this sidecar's disk, a file a batch, within a fixed size."""
 
 import gzip
-import os
+import re
 import shutil
 import threading
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
 
+from killcord.storage import disk
+
 KEEP_FREE_BYTES = 256 * 2**20
 """The ledger may be on the same disk, and must not run out of room because another backend is down."""
 _BLOCK = 4096
+_NAME = re.compile(r"([0-9]{20})-([1-9][0-9]*)\.batch")
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -40,18 +44,19 @@ class Entry(NamedTuple):
 
 
 class ForwardQueue:
-    """Safe for one thread that adds and another that takes."""
+    """Safe for one thread that adds and another that takes. Whatever else is in the folder is left alone."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for draft in folder.glob("*.draft"):
-            draft.unlink()
+            _delete(draft)
         self._folder = folder
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes = {
-            Entry(*map(int, path.stem.split("-"))): _on_disk(path.stat().st_size)
-            for path in sorted(folder.glob("[0-9]*-[0-9]*.batch"))
+            Entry(*map(int, name.groups())): _on_disk(path.stat().st_size)
+            for path in sorted(folder.iterdir())
+            if (name := _NAME.fullmatch(path.name)) and path.is_file()
         }
         self._last = max((entry.number for entry in self._sizes), default=0)
         self.bytes = sum(self._sizes.values())
@@ -74,10 +79,10 @@ class ForwardQueue:
             with draft.open("wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())
+                disk.sync(file.fileno())
             draft.replace(self._folder / entry.name)
         finally:
-            draft.unlink(missing_ok=True)
+            _delete(draft)
         with self._lock:
             self._sizes[entry] = size
             self.bytes += size
@@ -97,11 +102,17 @@ class ForwardQueue:
 
     def remove(self, entry: Entry) -> bool:
         """False if it had already gone."""
-        (self._folder / entry.name).unlink(missing_ok=True)
+        _delete(self._folder / entry.name)
         with self._lock:
             size = self._sizes.pop(entry, 0)
             self.bytes -= size
         return size > 0
+
+
+def _delete(path: Path) -> None:
+    """A file that cannot be deleted must not hold up the queue. At worst it is sent again after a restart."""
+    with suppress(OSError):
+        path.unlink()
 
 
 def _on_disk(size: int) -> int:

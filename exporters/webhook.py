@@ -1,15 +1,18 @@
 """Delivers events to a webhook at least once, signed as Standard Webhooks specifies."""
 
 import base64
-import binascii
 import hmac
+import logging
 import time
+from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from killcord.exporters.destination import Destination, backoff
 from killcord.storage import events
 from killcord.storage.database import HOUR, MINUTE, SECOND, Database
+
+log = logging.getLogger(__name__)
 
 KEPT_WITHOUT_WEBHOOK = HOUR
 """Long enough that a restart which forgot the option loses nothing."""
@@ -19,12 +22,17 @@ _TURN_SECONDS = 1
 
 
 def _signing_key(secret: str) -> bytes:
-    if not secret.startswith("whsec_"):
-        return secret.encode()
+    """As the `standardwebhooks` package reads a secret: prefix and padding are optional, and stray signs skipped."""
     try:
-        return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
-    except binascii.Error:
-        raise ValueError("The webhook's secret starts with whsec_, so the rest of it must be base64.") from None
+        key = base64.b64decode(secret.removeprefix("whsec_") + "==")
+    except ValueError:
+        key = b""
+    if not key:
+        raise ValueError(
+            "KILLCORD_WEBHOOK_SECRET must be base64 of at least one byte, with or without whsec_ before it, or no "
+            "Standard Webhooks receiver can use it. Make one with: echo whsec_$(openssl rand -base64 32)"
+        )
+    return key
 
 
 class Webhook:
@@ -34,6 +42,8 @@ class Webhook:
         self._db = db
         self._destination = Destination("webhook", url, {}, db.clock) if url else None
         self._key = _signing_key(secret) if secret else None
+        self._gone = False
+        self._accepted: list[events.Event] = []
         deliveries = Counter(
             "killcord_webhook_deliveries", "Tries at delivering an event to the webhook.", ["result"], registry=registry
         )
@@ -48,7 +58,7 @@ class Webhook:
         more, waiting, age = False, 0, 0.0
         if self._db.leads():
             if self._destination:
-                more = not self._destination.paused and self._send(self._destination)
+                more = not (self._gone or self._destination.paused) and self._send(self._destination)
                 waiting, age = self._db.read(events.backlog)
             elif self._db.read(events.backlog)[1] * SECOND >= KEPT_WITHOUT_WEBHOOK:
                 more = self._db.transact(lambda tx: events.expire(tx, KEPT_WITHOUT_WEBHOOK, _BATCH)) == _BATCH
@@ -57,8 +67,8 @@ class Webhook:
         return more
 
     def _send(self, destination: Destination) -> bool:
+        self._forget_accepted()
         due = self._db.read(lambda tx: events.due(tx, _BATCH))
-        delivered: list[events.Event] = []
         end = time.monotonic() + _TURN_SECONDS
         try:
             for event in due:
@@ -67,24 +77,37 @@ class Webhook:
                 answer = destination.post(event.body, self._headers(event))
                 if answer.ok:
                     self._delivered.inc()
-                    delivered.append(event)
+                    self._accepted.append(event)
                     continue
+                self._failed.inc()
+                if answer.status == HTTPStatus.GONE:
+                    self._gone = True
+                    log.error(
+                        "The webhook answered 410 Gone, so it gets no more events. They wait in the ledger: restart "
+                        "the sidecar with a --webhook that takes them, or with none to drop them."
+                    )
+                    return False
                 self._postpone(event)
                 if answer.unavailable:
                     destination.pause(answer)
                     return False
         finally:
-            if delivered:
-                self._db.transact(lambda tx: events.remove(tx, delivered))
+            self._forget_accepted()
         return len(due) == _BATCH
+
+    def _forget_accepted(self) -> None:
+        """While the ledger cannot be written this fails, and so nothing is sent again and again."""
+        if self._accepted:
+            self._db.transact(lambda tx: events.remove(tx, self._accepted))
+            self._accepted.clear()
 
     def _postpone(self, event: events.Event) -> None:
         """Each event has a wait of its own, so that one which the receiver cannot take holds up no other."""
-        self._failed.inc()
         self._db.transact(lambda tx: events.postpone(tx, event, backoff(event.failures, LONGEST_WAIT)))
 
     def _headers(self, event: events.Event) -> dict[str, str]:
-        timestamp = str(self._db.clock() // SECOND)
+        # Not the ledger's time, which lags after a step of the clock: a receiver compares this with its own.
+        timestamp = str(int(time.time()))
         headers = {"Content-Type": "application/json", "webhook-id": event.id, "webhook-timestamp": timestamp}
         if self._key is not None:
             signature = hmac.digest(self._key, f"{event.id}.{timestamp}.".encode() + event.body, "sha256")

@@ -179,3 +179,31 @@ def test_a_header_that_cannot_be_sent_is_refused_at_the_start_and_not_repeated(f
     with pytest.raises(ValueError, match="'x-api-key' must be printable") as refusal:
         Sidecar(folder, backend.url, clock, {"x-api-key": "hush\n"})
     assert "hush" not in str(refusal.value)
+
+
+def test_stray_files_in_the_queue_are_left_alone(folder, backend, clock, sidecar):
+    sidecar.enqueue([request("a")])
+    files = [folder / name for name in ("1-1 copy.batch", "1-2-3.batch", "5-1.batch", ".DS_Store")]
+    folders = [folder / name for name in ("2.draft.draft", f"{0:020}-1.batch")]
+    for path in files + folders:
+        path.touch() if path in files else path.mkdir()
+    restarted = Sidecar(folder, backend.url, clock)
+    restarted.drain()
+    assert (backend.names(), restarted.count("dropped")) == (["a"], 0)
+    assert set(folder.iterdir()) == {*files, *folders}
+
+
+def test_a_file_that_cannot_be_read_holds_up_no_other_and_goes_when_it_can(folder, backend, sidecar):
+    sidecar.enqueue([request("a")])
+    (path,) = folder.iterdir()
+    kept = path.rename(folder / "kept")
+    path.mkdir()
+    sidecar.enqueue([request("b")])
+    for _ in range(2):
+        with pytest.raises(IsADirectoryError):
+            sidecar.drain()
+    assert backend.names() == ["b"]
+    path.rmdir()
+    kept.rename(path)
+    sidecar.drain()
+    assert backend.names() == ["b", "a"]

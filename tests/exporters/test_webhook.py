@@ -1,7 +1,6 @@
 import base64
 import json
 import random
-import time
 
 import pytest
 import standardwebhooks
@@ -9,6 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from killcord.exporters.webhook import Webhook
 from killcord.storage import events
+from killcord.storage.database import Unavailable
 from killcord.storage.migrations import migrate
 from tests.exporters.receiver import Receiver
 
@@ -69,15 +69,17 @@ def test_a_change_that_is_rolled_back_sends_no_event(db, receiver, webhook):
     assert numbers(receiver.seen) == [2]
 
 
-@pytest.mark.parametrize("standard", [True, False])
-def test_the_standard_webhooks_library_accepts_the_signature(db, clock, receiver, registry, standard):
-    clock.now = time.time_ns()
-    key = b"a secret of some length"
-    secret = "whsec_" + base64.b64encode(key).decode() if standard else key.decode()
+KEY = base64.b64encode(b"a secret of some length").decode()
+
+
+@pytest.mark.parametrize("prefix", ["whsec_", ""])
+@pytest.mark.parametrize("secret", [KEY, KEY.rstrip("="), KEY + "\n", "c2VjcmV0cw", "some plain-text words!"])
+def test_the_standard_webhooks_library_accepts_the_signature(db, receiver, registry, prefix, secret):
     emit(db, "naïve 日本")
-    drain(Webhook(db, receiver.url, secret, registry))
+    drain(Webhook(db, receiver.url, prefix + secret, registry))
     (request,) = receiver.seen
-    assert standardwebhooks.Webhook(key).verify(request.body, request.headers)["data"] == {"number": "naïve 日本"}
+    event = standardwebhooks.Webhook(prefix + secret).verify(request.body, request.headers)
+    assert event["data"] == {"number": "naïve 日本"}
     with pytest.raises(standardwebhooks.WebhookVerificationError):
         standardwebhooks.Webhook(b"another").verify(request.body, request.headers)
 
@@ -169,10 +171,61 @@ def test_only_the_leader_delivers(db, receiver, webhook, monkeypatch):
         ("ftp://127.0.0.1/hush", None, "URL must look like"),
         ("http://127.0.0.1:port/hush", None, "URL must look like"),
         ("http:///hush", None, "URL must look like"),
-        ("http://127.0.0.1/", "whsec_hush!", "must be base64"),
+        ("http://127.0.0.1/", "whsec_hushh", "must be base64"),
     ],
 )
 def test_a_bad_setting_is_refused_at_the_start_and_not_repeated(db, registry, url, secret, complaint):
     with pytest.raises(ValueError, match=complaint) as refusal:
         Webhook(db, url, secret, registry)
     assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("secret", ["whsec_", "hushh", "!?", "geheimnißvoll"])
+def test_a_secret_that_the_library_cannot_use_is_refused(db, registry, secret):
+    with pytest.raises((ValueError, standardwebhooks.webhooks.EmptyWebhookSecretError)):
+        standardwebhooks.Webhook(secret)
+    with pytest.raises(ValueError, match="KILLCORD_WEBHOOK_SECRET must be base64"):
+        Webhook(db, "http://127.0.0.1/", secret, registry)
+
+
+def test_after_410_nothing_is_sent_and_the_events_wait_for_a_restart(db, clock, receiver, webhook, registry, caplog):
+    receiver.answer = lambda request: 200 if numbers([request]) == [1] else 410
+    emit(db, 1, 2, 3)
+    for _ in range(3):
+        drain(webhook)
+        clock.advance(86_400)
+    assert numbers(receiver.seen) == [1, 2] and caplog.text.count("410 Gone") == 1
+    assert registry.get_sample_value("killcord_webhook_backlog") == 2
+    receiver.answer = lambda request: 200
+    drain(Webhook(db, receiver.url, None, CollectorRegistry()))
+    assert numbers(receiver.accepted) == [1, 2, 3]
+
+
+def test_a_ledger_that_cannot_be_written_does_not_flood_the_receiver(db, receiver, webhook, monkeypatch):
+    def full(work):
+        raise Unavailable("The disk is full.")
+
+    emit(db, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(db, "transact", full)
+        for _ in range(3):
+            with pytest.raises(Unavailable):
+                webhook.deliver()
+    drain(webhook)
+    assert numbers(receiver.seen) == [1] and db.read(events.backlog)[0] == 0
+
+
+def test_a_damaged_event_holds_up_no_other(db, clock, receiver, registry):
+    rows = ["'日本\n', 'text', 0, 0, -1", f"'b', 'text', 0, 0, {2**63 - 1}"]
+    if db.column_types["blob"] == "BLOB":
+        rows.append("CAST(x'ff' AS TEXT), 7, 'then', 0, 'many'")
+    values = ", ".join(f"({row})" for row in reversed(rows))
+    db.transact(lambda tx: tx.execute(f"INSERT INTO events (id, body, created_ns, due_ns, failures) VALUES {values}"))
+    emit(db, 1)
+    receiver.answer = lambda request: 200 if request.body.startswith(b"{") else 400
+    drain(webhook := Webhook(db, receiver.url, KEY, registry))
+    assert numbers(receiver.accepted) == [1] and registry.get_sample_value("killcord_webhook_backlog") == len(rows)
+    receiver.answer = lambda request: 200
+    clock.advance(600)
+    drain(webhook)
+    assert registry.get_sample_value("killcord_webhook_backlog") == 0

@@ -1,0 +1,47 @@
+"""macOS's `F_FULLFSYNC`, with another of fcntl's commands standing in for it."""
+
+import asyncio
+import errno
+import fcntl
+import os
+from contextlib import closing
+
+import pytest
+
+from killcord.exporters.forward_queue import Batch, ForwardQueue
+from killcord.exporters.history.store import LocalStore
+from killcord.storage import disk
+from killcord.storage.sqlite import Sqlite
+
+
+@pytest.fixture
+def syncs(monkeypatch):
+    made, real = [], fcntl.fcntl
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", fcntl.F_GETFD, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda file, command: made.append(command) or real(file, command))
+    monkeypatch.setattr(os, "fsync", lambda file: made.append("fsync"))
+    return made
+
+
+def test_the_ledger_history_and_the_forwarding_queue_sync_fully(tmp_path, syncs):
+    with closing(Sqlite(tmp_path / "ledger.db")) as db:
+        db.transact(lambda tx: tx.execute("CREATE TABLE notes (id TEXT)"))
+        asyncio.run(db.sync())
+        for pragma in ("PRAGMA fullfsync", "PRAGMA checkpoint_fullfsync"):
+            assert db.transact(lambda tx, pragma=pragma: tx.row(pragma)) == (1,)
+    LocalStore(tmp_path).write("file", b"rows")
+    ForwardQueue(tmp_path / "forward", 2**20).add(Batch.of([b"request"]))
+    assert syncs == [fcntl.F_FULLFSYNC] * 4
+
+
+def test_a_file_system_without_it_gets_fsync(tmp_path, syncs, monkeypatch):
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 99_999)
+    with (tmp_path / "file").open("w") as file:
+        disk.sync(file.fileno())
+    assert syncs == [99_999, "fsync"]
+
+
+def test_a_sync_that_fails_is_not_hidden_by_another(syncs):
+    with pytest.raises(OSError, match=os.strerror(errno.EBADF)):
+        disk.sync(2**20)
+    assert "fsync" not in syncs
