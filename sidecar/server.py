@@ -21,6 +21,7 @@ from killcord.collector import grpc
 from killcord.sidecar.access import is_loopback
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.commands.output import PrintableFormatter, printable
 from killcord.sidecar.settings import Settings
 
 
@@ -31,7 +32,9 @@ class CannotStart(Exception):
 def serve(settings: Settings) -> None:
     _check_tokens(settings)
     os.umask(0o077)
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("killcord").setLevel(os.environ.get("KILLCORD_LOG", "INFO").upper())
     try:
         sidecar = Sidecar(settings)
@@ -103,7 +106,7 @@ async def _serve(sidecar: Sidecar) -> None:
     reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     url, grpc_address = f"http://{reachable}:{listener.getsockname()[1]}", f"{reachable}:{grpc_port}"
     sidecar.folder.announce(url, grpc_address)
-    print(_greeting(sidecar, url, grpc_address), flush=True)
+    print(printable(_greeting(sidecar, url, grpc_address)), flush=True)
     try:
         await http.serve([listener])
     finally:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import math
 import re
 import sys
@@ -27,6 +28,13 @@ def show(columns: Sequence[str], rows: Iterable[Sequence[Any]], format: Format |
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that it cannot drive the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class PrintableFormatter(logging.Formatter):
+    """For a log, which ends up on a terminal even if it is written to a file first."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -56,9 +64,13 @@ def _cell(value: Any) -> str:
 
 
 def _csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    terminal = sys.stdout.isatty()
+
     def inert(value: Any) -> str:
         text = _text(value).encode(errors="replace").decode()
-        return "'" + text if not _is_number(value) and _FORMULA.match(text) else text
+        if not _is_number(value) and _FORMULA.match(text):
+            text = "'" + text
+        return printable(text) if terminal else text
 
     writer = csv.writer(sys.stdout)
     writer.writerow(map(inert, columns))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from killcord.sidecar.commands.common import warn
 from killcord.sidecar.commands.options import DEFAULT_DATA, CommandError, Format, FormatOption
 from killcord.sidecar.commands.output import printable, show
 
@@ -45,7 +46,7 @@ def sql(
     from killcord.storage.migrations import NewerFormat
 
     if "://" not in data and not os.path.isdir(os.path.expanduser(data)):
-        print(f"There is no data folder at {data}, so the views are empty.", file=sys.stderr)
+        warn(f"There is no data folder at {data}, so the views are empty.")
     try:
         if views:
             print(script(reader.find_store(data)))
@@ -104,7 +105,7 @@ def _shell(connection: DuckDBPyConnection, format: Format) -> None:
                 case _:
                     _run(connection, entry, format)
         except CommandError as error:
-            print(error, file=sys.stderr)
+            warn(str(error))
         except (KeyboardInterrupt, RuntimeError):
             # DuckDB raises RuntimeError for a query that Ctrl-C interrupts.
             print()

@@ -1,12 +1,17 @@
 import csv
 import io
 import json
+import pty
+import re
+from contextlib import redirect_stdout
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
 from killcord.sidecar.commands.output import TABLE_ROWS, show
+from killcord.testing import Sidecar
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -49,3 +54,33 @@ def test_a_long_table_says_that_it_is_cut_short(capsys):
     out, err = capsys.readouterr()
     assert out.split()[-1] == str(TABLE_ROWS - 1)
     assert "first 1,000 rows" in err
+
+
+ESCAPES = "a\x1b]0;title\x07\x9b2J\r\u202eb"
+
+
+@pytest.mark.parametrize("format", ["table", "csv", "json"])
+def test_no_format_drives_a_terminal(monkeypatch, format):
+    monkeypatch.setenv("TERM", "dumb")
+    screen, line = pty.openpty()
+    with open(line, "w", encoding="utf-8") as terminal, open(screen, "rb", buffering=0) as display:
+        with redirect_stdout(terminal):
+            show([ESCAPES], [(ESCAPES,), ([ESCAPES],)], format)
+        print("END", file=terminal, flush=True)
+        seen = b""
+        while b"END" not in seen:
+            seen += display.read(4096)
+    assert seen.count(b"title") >= 3
+    assert all(part.isprintable() for part in re.split("\r*\n", seen.decode()))
+
+
+def test_csv_in_a_pipe_keeps_control_characters(shown):
+    assert list(csv.reader(io.StringIO(shown(["a"], [(ESCAPES,)], "csv"), newline=""))) == [["a"], [ESCAPES]]
+
+
+def test_the_sidecars_log_spells_escapes_out(tmp_path):
+    (policy := tmp_path / "policy\x1b[2J.yaml").write_text("budgets: []")
+    with Sidecar(tmp_path / "data", policy=policy) as sidecar:
+        policy.write_text("budgets: [] # changed")
+        eventually(lambda: "Reloaded" in sidecar.log)
+        assert sidecar.log.count(r"policy\x1b[2J") == 2 and "\x1b" not in sidecar.log
