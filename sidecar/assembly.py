@@ -16,7 +16,7 @@ from killcord.collector.receiver import Receiver
 from killcord.collector.span_table import span_table
 from killcord.exporters.forward import Forwarder
 from killcord.exporters.history.writer import HistoryWriter
-from killcord.exporters.prometheus import LedgerCollector
+from killcord.exporters.prometheus import LedgerCollector, series
 from killcord.exporters.webhook import Webhook
 from killcord.recovery import schema as recovery_schema
 from killcord.recovery import sweep as recovery_sweep
@@ -27,7 +27,7 @@ from killcord.sidecar.jobs import Jobs
 from killcord.sidecar.observers import DeadLetterObserver
 from killcord.sidecar.reloading import PolicyWatch
 from killcord.sidecar.settings import Settings
-from killcord.storage import archive, events
+from killcord.storage import archive, batches, events
 from killcord.storage import schema as storage_schema
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import Clock, Database
@@ -43,6 +43,8 @@ SCHEMAS = (
     budgets_schema.SCHEMA,
     recovery_schema.SCHEMA,
     collector_schema.SCHEMA,
+    batches.SCHEMA,
+    series.SCHEMA,
 )
 
 

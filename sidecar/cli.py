@@ -1,6 +1,7 @@
 """The `killcord` command."""
 
 import io
+import logging
 import sys
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from killcord.sidecar.commands import console, control, demo, imports, policy, recovery, review, run, runs, serve, sql
 from killcord.sidecar.commands.common import warn
 from killcord.sidecar.commands.options import CommandError
+from killcord.sidecar.commands.output import PrintableFormatter
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for topic in (demo, serve, console, run, runs, control, recovery, review, policy, imports, sql):
@@ -45,6 +47,8 @@ def _mendable() -> tuple[type[Exception], ...]:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(PrintableFormatter())
     try:
         app(prog_name="killcord")
     except CommandError as error:

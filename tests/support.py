@@ -20,11 +20,16 @@ class FakeClock:
         self.now += round(seconds * SECOND)
 
 
+def missing(what):
+    """Skip the test, or under CI fail it."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
 def program(name, path=None):
     """The path of an outside program. Without it the test skips, or under CI fails."""
     found = shutil.which(name) or (path and shutil.which(name, path=path))
     if not found:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs the program {name}")
+        missing(f"the program {name}")
     return found
 
 

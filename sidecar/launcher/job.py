@@ -1,7 +1,6 @@
 """One program, run inside a run's block."""
 
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from killcord.budgets.dimensions import DIMENSIONS
 from killcord.errors import BudgetExceeded, KillcordError
 from killcord.quantities import PARSERS
 from killcord.scopes import Scope
+from killcord.sidecar.commands.common import warn
 from killcord.sidecar.commands.options import CommandError
 from killcord.sidecar.launcher.group import supervise
 from killcord.sidecar.launcher.on_demand import sidecar_for
@@ -127,4 +127,4 @@ def _spend(used: Used) -> str:
 
 
 def _say(line: str) -> None:
-    print(f"killcord: {line}", file=sys.stderr)
+    warn(f"killcord: {line}")

@@ -82,6 +82,7 @@ def test_a_pooler_with_one_session_says_how_many_are_needed(postgres):
 
 FOREIGN = {
     "events": "CREATE TABLE events (id INT)",
+    "series": "CREATE TABLE series (id INT)",
     "runs": "CREATE VIEW runs AS SELECT 1",
     "accounts": "CREATE TYPE accounts AS ENUM ('free')",
     "runs_due": "CREATE TABLE jobs (due INT); CREATE INDEX runs_due ON jobs (due)",
