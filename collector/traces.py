@@ -7,6 +7,7 @@ order, and the work for a whole trace is linear in its size.
 from collections.abc import Collection, Iterator
 
 import msgspec
+import pyarrow as pa
 
 from killcord.budgets.accounts import Ending
 from killcord.collector.nodes import Kind, Node, Origin, agents_around
@@ -133,7 +134,22 @@ def _inherit(node: Node, parent: Node) -> bool:
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_head = msgspec.msgpack.Decoder(Head).decode
+_LZ4 = pa.Codec("lz4_raw")
+_COMPRESSED = b"\0"
+"""Starts a compressed head, before its size. No MessagePack array starts so."""
 _decode_page = msgspec.msgpack.Decoder(list[Node]).decode
+
+
+def _pack(head: Head) -> bytes:
+    """Traces are most of a busy ledger. A usual one would take a page to itself, and compressed takes a third."""
+    encoded = _encode(head)
+    return b"".join((_COMPRESSED, len(encoded).to_bytes(4), _LZ4.compress(encoded, asbytes=True)))
+
+
+def _unpack(state: bytes) -> Head:
+    if state.startswith(_COMPRESSED):
+        state = _LZ4.decompress(state[5:], int.from_bytes(state[1:5]), asbytes=True)
+    return _decode_head(state)
 
 
 class TraceStore:
@@ -156,7 +172,7 @@ class TraceStore:
     def _read(self, tx: Tx, rows: list[Row]) -> dict[bytes, Trace]:
         traces = {}
         for trace_id, state in rows:
-            head = _decode_head(state)
+            head = _unpack(state)
             # Out of the cache until this transaction commits, so that a rollback leaves no half-changed trace in it.
             trace = self._large.pop(trace_id, None)
             if trace is None or trace.head.received_ns != head.received_ns:
@@ -184,7 +200,7 @@ class TraceStore:
                     tx.execute("INSERT INTO trace_pages VALUES (?, ?, ?)", (trace.id, head.pages, _encode(page)))
             if trace.changed:
                 heads.append(
-                    (trace.id, tx.now + (RESEND_WINDOW if head.rooted and not head.guessed else DAY), _encode(head))
+                    (trace.id, tx.now + (RESEND_WINDOW if head.rooted and not head.guessed else DAY), _pack(head))
                 )
                 trace.changed = {}
         tx.insert("traces", heads, replacing("keep_until_ns", "state"))
