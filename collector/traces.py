@@ -113,7 +113,7 @@ def _inherit(node: Node, parent: Node) -> bool:
         node.run, learnt = parent.run, True
     if node.agent is None and parent.agent is not None:
         node.agent, learnt = parent.agent, True
-    if parent.outer_agents or parent.agent != node.agent:
+    if parent.agent is not None and (parent.outer_agents or parent.agent != node.agent):
         around = agents_around(node.agent, parent.agent, parent.outer_agents)
         if len(around) > len(node.outer_agents):
             node.outer_agents, learnt = around, True
