@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from killcord.durable import wire
 from killcord.recovery import history
+from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.recovery.history import ApprovalRecord
 from killcord.recovery.ids import digest, digest_json
@@ -31,9 +32,11 @@ def standing(tx: Tx, run: RunStatus, operation_id: str, request: wire.Claim) -> 
         scope, valid_ns = current.scope, current.valid_ns
     else:
         return None
-    params = digest_json(request.params)
+    visible = digest_json(request.params)
+    params = digest(visible, request.seal) if request.seal else visible
     if current:
-        unchanged = (current.scope, current.digest) == (scope, params)
+        # Release 0.1.0 knew only what is visible.
+        unchanged = current.scope == scope and current.digest in (params, visible)
         if unchanged and (current.expires_ns is None or tx.now < current.expires_ns):
             return current
         _write(tx, current if unchanged or current.state == "denied" else replace(current, state="void"), current=False)
@@ -70,14 +73,17 @@ def decide(
     approval, state = read(tx, approval_id), "granted" if grant else "denied"
     if approval.state == "void":
         raise AlreadyDecided(f"Approval {approval_id} is void: the operation's parameters or scope have changed.")
+    valid_ns = approval.valid_ns if valid_for is None else round(valid_for * SECOND)
+    at = tx.now if approval.decided_ns is None else approval.decided_ns
+    expires = at + valid_ns if grant else None
+    decided = replace(approval, state=state, decided_ns=at, decided_by=by, note=note, expires_ns=expires)
     if approval.state == "pending":
-        valid_ns = approval.valid_ns if valid_for is None else round(valid_for * SECOND)
-        approval = replace(approval, state=state, decided_ns=tx.now, decided_by=by, note=note)
-        approval.expires_ns = tx.now + valid_ns if grant else None
-        _write(tx, approval)
-    elif approval.state != state:
-        raise AlreadyDecided(f"Approval {approval_id} was already {approval.state} by {approval.decided_by}.")
-    return approval
+        _write(tx, decided)
+    elif decided != approval:
+        what = f"granted for {(approval.expires_ns - at) / SECOND:,.0f} s" if approval.expires_ns else approval.state
+        first = told(f"Approval {approval_id}", what, approval.decided_by, at, approval.note)
+        raise AlreadyDecided(f"{first} Nothing was changed.")
+    return decided
 
 
 def _write(tx: Tx, approval: ApprovalRecord, *, current: bool = True) -> None:

@@ -3,8 +3,10 @@
 The caller holds the run's lock, so that no kill slips between the check and the lease.
 """
 
+from itertools import chain
+
 from killcord.durable import wire
-from killcord.recovery import approvals, compensation, operations, results
+from killcord.recovery import approvals, compensation, operations, results, tenants
 from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.operation import MAX_ENTRIES, Entry, Intent, Operation, Origin
 from killcord.recovery.operations import Operations
@@ -22,25 +24,25 @@ def claim(tx: Tx, run: RunStatus, request: wire.Claim) -> wire.Turn:
     result = results.touch(tx, run.id, run.service, run.version)
     if not request.undoes and (conflict := results.stale(result, request)):
         return wire.Turn(next="stop", conflict=conflict)
-    tenant = request.tenant or run.tags.get("tenant")
     if request.undoes:
         operation_id = operations.compensation_id(request.undoes, request.undoes_receipt or "")
+        loaded = Operations(tx, [operation_id])
     else:
-        operation_id = digest(tenant, request.name, request.key, request.revision)
+        loaded, operation_id = tenants.load_claimed(tx, run, request)
     if request.replay or wire.REPLAY_TAG in run.tags:
-        return _replayed(tx, operation_id, request)
-    loaded = Operations(tx, [operation_id])
-    turn = _claim(loaded, run, request, operation_id, tenant)
+        return _replayed(loaded.get(operation_id), operation_id, request)
+    turn = _claim(loaded, run, request, operation_id)
     loaded.save()
     turn.id, turn.plan = operation_id, result.plan
     return turn
 
 
-def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id: str, tenant: str | None) -> wire.Turn:
+def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id: str) -> wire.Turn:
     tx, operation = loaded.tx, loaded.get(operation_id)
     if operation:
         if conflict := _conflict(operation, request):
             return wire.Turn(next="stop", conflict=conflict)
+        _refresh(operation, run, request)
         earlier, turn = operation.entries.get(request.attempt), turn_of(operation, tx.now, request.terms.lease)
         if turn.next == "done":
             loaded.link(run.id, operation)
@@ -57,7 +59,8 @@ def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id
     if blocked := _blocked(loaded, run, request, operation_id):
         return blocked
     operation = operation or loaded.create(operation_id)
-    operation.intent = operation.intent or _intent(request, tenant)
+    operation.intent = operation.intent or _intent(run, request)
+    operation.intent.seal = operation.intent.seal if request.seal is None else request.seal
     operation.generation += 1
     operation.add(attempt := _attempt(tx.now, run, request, operation.generation))
     return _perform(attempt, tx.now)
@@ -72,17 +75,36 @@ def _conflict(operation: Operation, request: wire.Claim) -> str | None:
     about, intent = f"Operation {request.name!r} with key {request.key!r}", operation.intent
     if intent and intent.digest != digest_json(request.params):
         return f"{about} was begun with other parameters. For a new effect use another key, or a higher revision."
+    # Credentials that were refused may be renewed.
+    if intent and _other_secret(intent, request) and operation.standing().state != "rejected":
+        return (
+            f"{about} was begun with another secret, or another value in a field that is not stored. For a new effect "
+            "use another key, or a higher revision. Give `perform` its credentials directly, not in `params`."
+        )
     if intent and intent.undoing:
         return f"{about} has been compensated, or is being. To do it again use a higher revision."
     return None
 
 
+def _other_secret(intent: Intent, request: wire.Claim) -> bool:
+    return None not in (intent.seal, request.seal) and intent.seal != request.seal
+
+
+def _refresh(operation: Operation, run: RunStatus, request: wire.Claim) -> None:
+    """Fill in what the ledger lacks: parameters that it has let go, and a tenant that the run has gained."""
+    if intent := operation.intent:
+        if intent.params == "null":
+            intent.params = request.params
+        if intent.tenant is None and run.id in operation.runs:
+            intent.tenant = tenants.of_run(run)
+
+
 def _blocked(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id: str) -> wire.Turn | None:
     tx = loaded.tx
     if request.undoes:
-        return compensation.begin(loaded, run.id, request.undoes, request.undoes_receipt)
+        return compensation.begin(loaded, run, request.undoes, request.undoes_receipt)
     for name in request.requires:
-        if not _confirmed(tx, run.id, name, request.key):
+        if not _confirmed(tx, run, name, request):
             refusal = f"Operation {request.name!r} requires {name!r}, which is not confirmed in run {run.id!r}."
             return wire.Turn(next="stop", refusal=refusal)
     approval = approvals.standing(tx, run, operation_id, request)
@@ -94,14 +116,17 @@ def _blocked(loaded: Operations, run: RunStatus, request: wire.Claim, operation_
     return wire.Turn(next="ask", approval=approval.id)
 
 
-def _confirmed(tx: Tx, run_id: str, name: str, key: str) -> bool:
-    """Of the run's latest operation with this name: the one with this key, if there is one."""
-    query = "SELECT operation_id FROM run_operations WHERE run_id = ? AND name = ? {} ORDER BY number DESC LIMIT 1"
-    row = tx.row(query.format("AND key_digest = ?"), (run_id, name, digest(key))) or tx.row(
-        query.format(""), (run_id, name)
+def _confirmed(tx: Tx, run: RunStatus, name: str, request: wire.Claim) -> bool:
+    """Of the tenant's latest operation with this name in the run: the one with this key, if there is one."""
+    tenant = request.tenant or tenants.of_run(run)
+    candidates = chain(
+        tenants.latest_first(tx, run.id, "AND name = ? AND key_digest = ?", name, digest(request.key)),
+        tenants.latest_first(tx, run.id, "AND name = ?", name),
     )
-    required = operations.read(tx, row[0]) if row else None
-    return bool(required and required.confirmed and not (required.intent and required.intent.undoing))
+    for required in candidates:
+        if not (required.intent and tenants.contradict(required.intent.tenant, tenant)):
+            return required.confirmed and not (required.intent and required.intent.undoing)
+    return False
 
 
 def _count_repeat(operation: Operation, attempt: str) -> None:
@@ -110,19 +135,21 @@ def _count_repeat(operation: Operation, attempt: str) -> None:
         intent.latest_repeats = [attempt, *intent.latest_repeats][:_REPEATS_KEPT]
 
 
-def _replayed(tx: Tx, operation_id: str, request: wire.Claim) -> wire.Turn:
-    operation = operations.read(tx, operation_id)
-    same = operation and operation.intent and operation.intent.digest == digest_json(request.params)
+def _replayed(operation: Operation | None, operation_id: str, request: wire.Claim) -> wire.Turn:
+    intent = operation.intent if operation else None
+    same = intent and intent.digest == digest_json(request.params) and not _other_secret(intent, request)
     if operation and same and (receipts := operation.standing().receipts):
         return wire.Turn(next="done", id=operation_id, receipt=receipts[0])
     refusal = f"A replay makes no side effect, and operation {request.name!r} has no receipt for these parameters."
     return wire.Turn(next="stop", id=operation_id, refusal=refusal)
 
 
-def _intent(request: wire.Claim, tenant: str | None) -> Intent:
+def _intent(run: RunStatus, request: wire.Claim) -> Intent:
     return Intent(
         key=request.key,
-        tenant=tenant,
+        tenant=request.tenant or tenants.of_run(run),
+        run_tenant=tenants.of_run(run),
+        kinds=request.kinds,
         digest=digest_json(request.params),
         params=request.params,
         label=request.label,

@@ -3,8 +3,8 @@
 from typing import Any
 
 from killcord.durable import wire
-from killcord.recovery import operations, results
-from killcord.recovery.operation import Operation
+from killcord.recovery import operations, results, tenants
+from killcord.recovery.operation import Intent, Operation
 from killcord.recovery.operations import Operations
 from killcord.recovery.turns import turn_of
 from killcord.storage.database import Tx
@@ -29,23 +29,38 @@ def next_to_undo(tx: Tx, run: RunStatus, _: wire.AskUndo) -> wire.ToUndo:
         return wire.ToUndo()
     operation.lapse(tx.now)
     name, intent = operation.origin.name or "", operation.intent
+    if foreign := _foreign(tx, run, intent):
+        return wire.ToUndo(original=wire.Original(name=name, key="", params="null", turn=foreign))
+    turn = _turn(tx, operation)
     return wire.ToUndo(
-        original=wire.Original(name=name, key=intent.key, params=intent.params, turn=_turn(tx, operation))
+        original=wire.Original(name=name, key=intent.key, params=intent.params, kinds=intent.kinds, turn=turn)
     )
 
 
-def begin(loaded: Operations, run_id: str, operation_id: str, receipt: str | None) -> wire.Turn | None:
+def begin(loaded: Operations, run: RunStatus, operation_id: str, receipt: str | None) -> wire.Turn | None:
     """Mark the original as being undone, or say why that may not be."""
     original = loaded.original(operation_id)
     if original is None or original.intent is None or receipt not in original.standing().receipts:
         return wire.Turn(next="stop", refusal=f"Operation {operation_id!r} has no receipt {receipt!r} to undo.")
-    if _latest(loaded.tx, run_id) != operation_id:
-        conflict = f"Run {run_id!r} has a later operation to undo first. Stop the run, then compensate again."
+    if foreign := _foreign(loaded.tx, run, original.intent):
+        return foreign
+    if _latest(loaded.tx, run.id) != operation_id:
+        conflict = f"Run {run.id!r} has a later operation to undo first. Stop the run, then compensate again."
         return wire.Turn(next="stop", conflict=conflict)
     if refusal := _final(original, loaded.tx.now):
         return wire.Turn(next="stop", refusal=refusal)
     original.intent.undoing = True
     return None
+
+
+def _foreign(tx: Tx, run: RunStatus, intent: Intent) -> wire.Turn | None:
+    """Refuses what was done under this id by another tenant's run. A forgotten run is the latest that had the id."""
+    owner = intent.run_tenant or intent.tenant
+    known = (each.intent.run_tenant for each in tenants.latest_first(tx, run.id) if each.intent)
+    if not (owner and tenants.contradict(owner, tenants.of_run(run) or next(known, None))):
+        return None
+    refusal = f"Compensation stops at an operation that another tenant made under the run id {run.id!r}. It stands."
+    return wire.Turn(next="stop", refusal=refusal)
 
 
 def _latest(tx: Tx, run_id: str) -> str | None:

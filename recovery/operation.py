@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from killcord.recovery.history import AttemptRecord, OperationRecord
+from killcord.recovery.ids import digest
 
 MAX_ENTRIES = 1000
 MAX_ERROR = 1024
@@ -70,6 +71,11 @@ class Intent(msgspec.Struct, array_like=True, gc=False):
     undone: list[str] = []
     repeats: int = 0
     latest_repeats: list[str] = []
+    seal: str | None = None
+    """None, as release 0.1.0 stored it, stands for any."""
+    kinds: list[str] = []
+    run_tenant: str | None = None
+    """The tenant of the run that made it, which may have named another as `tenant`."""
 
 
 @dataclass(slots=True)
@@ -125,6 +131,10 @@ class Operation(msgspec.Struct, array_like=True, gc=False):
         return min(self.entries.values(), key=lambda e: (e.kind != "attempt", e.started_ns, e.order, e.id)).origin
 
     @property
+    def runs(self) -> set[str]:
+        return {entry.origin.run_id for entry in self.entries.values()}
+
+    @property
     def in_flight(self) -> Entry | None:
         return next((entry for entry in self.entries.values() if entry.outcome is None), None)
 
@@ -135,6 +145,17 @@ class Operation(msgspec.Struct, array_like=True, gc=False):
     @property
     def attempts(self) -> list[Entry]:
         return [entry for entry in self.timeline() if entry.kind == "attempt"]
+
+    @property
+    def decision(self) -> Entry | None:
+        """The latest that a person made."""
+        return next((entry for entry in reversed(self.timeline()) if entry.kind == "person"), None)
+
+    @property
+    def correctable(self) -> str | None:
+        """The id of a person's "not done", which only those who were shown that decision know."""
+        decision = self.decision
+        return digest(self.id, decision.id, decision.ended_ns)[:8] if decision and not decision.receipt else None
 
     def add(self, entry: Entry) -> None:
         """Add an entry that the ledger timed, after all that it has."""
@@ -164,7 +185,7 @@ class Operation(msgspec.Struct, array_like=True, gc=False):
 
     def record(self) -> OperationRecord:
         origin, standing, attempts, intent = self.origin, self.standing(), self.attempts, self.intent
-        decision = next((entry for entry in reversed(self.timeline()) if entry.kind == "person"), None)
+        decision = self.decision
         answers = [attempt.receipt for attempt in attempts if attempt.receipt]
         doubted = (min(doubt.ended_ns, doubt.received_ns) for doubt in standing.doubts)
         return OperationRecord(

@@ -51,7 +51,7 @@ class Operations:
         for operation_id, state in self.tx.rows_in("SELECT id, state FROM operations WHERE id IN ({})", ids):
             operation = self._loaded[operation_id] = decode(state)
             attempts = {attempt.id: attempt for attempt in operation.attempt_records()}
-            self._before[operation_id] = (operation.record(), attempts, _runs(operation))
+            self._before[operation_id] = (operation.record(), attempts, operation.runs)
             operation.lapse(self.tx.now)
 
     def get(self, operation_id: str) -> Operation | None:
@@ -119,13 +119,9 @@ class Operations:
             "unknown_ns = excluded.unknown_ns, due_ns = excluded.due_ns, state = excluded.state",
             (operation.id, record.service or "", record.unknown_since_ns, due, msgspec.msgpack.encode(operation)),
         )
-        runs = _runs(operation)
+        runs = operation.runs
         has_effect = attempt is not None or (record.state in ("unknown", "confirmed") and not record.compensated)
         for run_id in sorted(runs if intent else runs - earlier_runs):
             self.link(run_id, operation, to_undo=has_effect and intent is not None and not record.compensates)
         for run_id in earlier_runs - runs:
             tx.execute("DELETE FROM run_operations WHERE operation_id = ? AND run_id = ?", (operation.id, run_id))
-
-
-def _runs(operation: Operation) -> set[str]:
-    return {entry.origin.run_id for entry in operation.entries.values()}

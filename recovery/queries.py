@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from killcord.recovery import approvals, letters, operations, results, stages
+from killcord.recovery import approvals, checkpoints, letters, operations, results
 from killcord.recovery.errors import NotFound
 from killcord.recovery.views import (
     ApprovalView,
@@ -116,7 +116,7 @@ def pending_approvals(tx: Tx, service: str | None, paging: Paging) -> Page[Appro
 
 
 def stage(tx: Tx, run_id: str, name: str, key: str) -> WholeStage:
-    if found := stages.read(tx, run_id, name, key):
+    if found := checkpoints.read(tx, run_id, name, key):
         return WholeStage.of(found)
     keyed = f" with key {key!r}" if key else ""
     raise NotFound(f"Run {run_id!r} has no stage {name!r}{keyed}. `killcord progress RUN` lists its stages.")
@@ -134,7 +134,7 @@ def progress(tx: Tx, run_id: str) -> Progress:
         )
     ]
     its_stages, its_operations, its_approvals, its_letters = (reversed(states[:MAX_OF_RUN]) for states in latest)
-    steps = [StageView.of(stages.decode(state)) for state in its_stages]
+    steps = [StageView.of(checkpoints.decode(state)) for state in its_stages]
     effects = [OperationView.of(operations.decode(state), tx.now) for state in its_operations]
     asked = [ApprovalView.of(approvals.decode(state)) for state in its_approvals]
     result = results.read(tx, run_id)

@@ -4,48 +4,31 @@ The caller holds the run's lock.
 """
 
 import json
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from killcord.durable import wire
-from killcord.recovery import history, letters, results
+from killcord.recovery import checkpoints, history, letters, results, tenants
+from killcord.recovery.checkpoints import Stage
 from killcord.recovery.history import RunResult, StageRecord
 from killcord.recovery.ids import digest, digest_json
 from killcord.storage import outbox
 from killcord.storage.database import Tx
 from killcord.wire import RunStatus
 
+R = TypeVar("R", bound=wire.InStage)
+
 MAX_LETTER_INPUT = 65_536
-
-
-class Stage(msgspec.Struct, array_like=True, gc=False):
-    record: StageRecord
-    tenant: str | None
-    input: str
-    result: str | None = None
-    failures: str = "[]"
-    inputs: list[str] = []
-    """The digests of the inputs that the result answers: its own, and those of the versions that it replanned."""
-    replans: list[str] = []
-    current_in: int = 0
-    """The latest version of the plan in which the result was made or used."""
-    dead_letter: str | None = None
-
-
-decode = msgspec.msgpack.Decoder(Stage).decode
-
-
-def read(tx: Tx, run_id: str, name: str, key: str) -> Stage | None:
-    row = tx.row("SELECT state FROM stages WHERE id = ?", (digest(run_id, name, key),))
-    return decode(row[0]) if row else None
+_LAST_GOOD_CANDIDATES = 20
 
 
 def begin(tx: Tx, run: RunStatus, request: wire.BeginStage) -> wire.Checkpoint:
     """The checkpoint if there is one. Otherwise the stage is noted as running, with its input."""
     if kill := results.kill_for(run, request.agents):
         return wire.Checkpoint(kill=kill)
-    result, stage = results.touch(tx, run.id, run.service, run.version), read(tx, run.id, request.name, request.key)
+    result, (request, stage) = results.touch(tx, run.id, run.service, run.version), _locate(tx, request)
     if standing := _standing(tx, run, result, stage, request):
         return standing
     if stage is None or stage.result is None:
@@ -55,7 +38,7 @@ def begin(tx: Tx, run: RunStatus, request: wire.BeginStage) -> wire.Checkpoint:
 
 def end(tx: Tx, run: RunStatus, request: wire.EndStage) -> wire.Checkpoint:
     """Work that was completed is kept even in a killed run, whose worker then learns of the kill."""
-    result, stage = results.touch(tx, run.id, run.service, run.version), read(tx, run.id, request.name, request.key)
+    result, (request, stage) = results.touch(tx, run.id, run.service, run.version), _locate(tx, request)
     reply = _standing(tx, run, result, stage, request)
     if reply is None:
         value = _last_good(tx, run, request) if request.degraded_to == "last_good" else request.result
@@ -67,10 +50,20 @@ def end(tx: Tx, run: RunStatus, request: wire.EndStage) -> wire.Checkpoint:
     return reply
 
 
+def _locate(tx: Tx, request: R) -> tuple[R, Stage | None]:
+    name, key, stage = checkpoints.find(tx, request)
+    return request.model_copy(update={"name": name, "key": key}), stage
+
+
 def _standing(
     tx: Tx, run: RunStatus, result: RunResult, stage: Stage | None, request: wire.InStage
 ) -> wire.Checkpoint | None:
     """The checkpoint that answers the request, or the conflict that refuses it."""
+    if stage and tenants.contradict(stage.tenant, tenants.of_run(run)):
+        return wire.Checkpoint(
+            conflict=f"Stage {request.name!r} of run {run.id!r} belongs to another tenant. Put the tenant in the "
+            "run's id, so that no two tenants share one."
+        )
     replanned = stage is not None and request.replan in stage.replans
     # A worker that asks for the very replanning that made its plan stale is only catching up.
     catching_up = replanned and stage is not None and stage.record.plan == result.plan
@@ -78,16 +71,27 @@ def _standing(
         return wire.Checkpoint(conflict=conflict)
     if stage is None or stage.result is None or (request.replan and not replanned):
         return None
-    if replanned or digest_json(request.input) in stage.inputs:
-        if stage.current_in != result.plan:
-            _write(tx, run, replace(stage, current_in=result.plan))
+    if replanned or stage.answers(request):
+        if (used := replace(stage, current_in=result.plan, **_owners(run, stage, request))) != stage:
+            _write(tx, run, used)
         return _checkpoint(stage, result.plan)
     if stage.current_in < result.plan:
         return None
-    return wire.Checkpoint(
-        conflict=f"Stage {request.name!r} of run {run.id!r} already has a result, for another input. Give it a `key` "
-        "if it runs once for each of several inputs, or call its `replan` to decide anew."
+    conflict = (
+        f"Stage {request.name!r} of run {run.id!r} already has a result, for another input. Give it a `key` if it runs "
+        "once for each of several inputs, or call its `replan` to decide anew."
     )
+    if digest_json(request.input) in stage.inputs:
+        conflict += " Only a secret or an unstored field differs: if it is a credential, name its argument in `omit`."
+    return wire.Checkpoint(conflict=conflict)
+
+
+def _owners(run: RunStatus, earlier: Stage | None, request: wire.InStage) -> dict[str, Any]:
+    """The stage's tenant and maker, as far as they are known by now."""
+    return {
+        "tenant": tenants.of_run(run) or (earlier.tenant if earlier else None),
+        "maker": request.maker.model_dump() if request.maker else earlier.maker if earlier else None,
+    }
 
 
 def _checkpoint(stage: Stage, plan: int) -> wire.Checkpoint:
@@ -115,14 +119,16 @@ def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, r
         started_ns=earlier.record.started_ns if earlier and earlier.result is None else tx.now,
         ended_ns=None,
     )
-    return Stage(record, run.tags.get("tenant"), request.input, dead_letter=earlier.dead_letter if earlier else None)
+    asked: dict[str, Any] = {"input": request.input, "seals": [request.seal], "kinds": request.kinds}
+    letter = earlier.dead_letter if earlier else None
+    return Stage(record, dead_letter=letter, **asked, **_owners(run, earlier, request))
 
 
 def _ended(tx: Tx, stage: Stage, request: wire.EndStage, state: str) -> Stage:
     error = request.failures[-1].error if request.failures else None
     record = replace(stage.record, state=state, failed_attempts=len(request.failures), error=error, ended_ns=tx.now)
     failures = json.dumps([failure.model_dump() for failure in request.failures], ensure_ascii=False)
-    return replace(stage, record=record, input=request.input, failures=failures)
+    return replace(stage, record=record, input=request.input, kinds=request.kinds, failures=failures)
 
 
 def _commit(
@@ -133,13 +139,14 @@ def _commit(
     results.change(tx, before, result)
     stage = _ended(tx, _started(tx, run, result, earlier, request), request, "degraded" if degraded else "done")
     stage.record.degraded_to, stage.result, stage.current_in = request.degraded_to, value, result.plan
-    stage.inputs, stage.replans = [digest_json(request.input)], [request.replan] if request.replan else []
+    stage.inputs, stage.replans = checkpoints.input_digests(request), [request.replan] if request.replan else []
     if earlier and earlier.result is not None:
         old = replace(earlier.record, id=f"{earlier.record.id}.{earlier.record.plan}", state="superseded")
         _write(tx, run, replace(earlier, record=old))
         if request.replan:
             stage.inputs += earlier.inputs
             stage.replans += earlier.replans
+            stage.seals += earlier.seals
     if stage.dead_letter:
         letters.resolve(
             tx, letters.read(tx, stage.dead_letter), letters.AUTOMATIC, "The stage has since given a result."
@@ -171,21 +178,27 @@ def _fail(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: wi
     return wire.Checkpoint(plan=result.plan, dead_letter=stage.dead_letter)
 
 
-def _purpose(run: RunStatus, name: str, key: str, input: str) -> str:
+def _purpose(service: str | None, tenant: str | None, name: str, key: str, input: str) -> str:
     """A last good result is only ever one for the same question from the same tenant."""
-    return digest(run.service, run.tags.get("tenant"), name, key, digest_json(input))
+    return digest(service, tenant, name, key, digest_json(input))
 
 
 def _last_good(tx: Tx, run: RunStatus, request: wire.EndStage) -> str | None:
-    query = "SELECT state FROM stages WHERE good_for = ? ORDER BY started_ns DESC LIMIT 1"
-    row = tx.row(query, (_purpose(run, request.name, request.key, request.input),))
-    return decode(row[0]).result if row else None
+    asker = request.maker or request
+    query = f"SELECT id FROM stages WHERE good_for = ? ORDER BY started_ns DESC LIMIT {_LAST_GOOD_CANDIDATES}"
+    for row in tx.rows(query, (_purpose(run.service, tenants.of_run(run), asker.name, asker.key, request.input),)):
+        for (state,) in tx.rows("SELECT state FROM stages WHERE id = ?", row):
+            stage = checkpoints.decode(state)
+            if stage.is_by(request.maker) and stage.has_seal(request.seal):
+                return stage.result
+    return None
 
 
 def _write(tx: Tx, run: RunStatus, stage: Stage) -> None:
     record = stage.record
     good = record.state == "done" and wire.REPLAY_TAG not in run.tags
-    good_for = _purpose(run, record.name, record.key, stage.input) if good else None
+    name, key = (stage.maker["name"], stage.maker["key"]) if stage.maker else (record.name, record.key)
+    good_for = _purpose(run.service, stage.tenant, name, key, stage.input) if good else None
     tx.execute(
         "INSERT INTO stages VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "started_ns = excluded.started_ns, good_for = excluded.good_for, state = excluded.state",

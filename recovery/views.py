@@ -6,9 +6,9 @@ from typing import Any, Generic, Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from killcord.recovery.checkpoints import Stage
 from killcord.recovery.history import ApprovalRecord, DeadLetter
 from killcord.recovery.operation import Entry, Operation
-from killcord.recovery.stages import Stage
 from killcord.storage.database import SECOND
 from killcord.wire import Reply
 
@@ -126,6 +126,8 @@ class OperationView(Reply):
     settled_at: float | None
     decided_by: str | None
     decision_note: str | None
+    correctable: str | None
+    """The id of a person's "not done". Send it as `corrects`, with a receipt, if they were wrong."""
     compensates: str | None
     compensated: bool
     irreversible: bool
@@ -145,6 +147,7 @@ class OperationView(Reply):
             _fields(record)
             | {
                 "words": words,
+                "correctable": operation.correctable,
                 "params": _parsed(intent.params) if intent else None,
                 "age_seconds": None if since is None else max(now - since, 0) / SECOND,
                 "irreversible": bool(intent and intent.irreversible),
@@ -203,6 +206,8 @@ class StageView(Reply):
 class WholeStage(StageView):
     tenant: str | None
     input: Any
+    kinds: dict[str, list[str]]
+    """By argument, what it held that JSON does not have."""
     result: Any
     failures: list[dict[str, Any]]
 

@@ -12,6 +12,7 @@ MAX_VALUE = 1_000_000
 MAX_OUTPUT = 16_384
 """Characters that are kept of the output of an attempt that failed."""
 MAX_STAGE_ATTEMPTS = 20
+MAX_KINDS = 64
 REPLAY_TAG = "replay_of"
 """A run with this tag makes no side effect, and no dead letter unless it is killed."""
 
@@ -25,6 +26,10 @@ JsonText = Annotated[str, StringConstraints(max_length=MAX_VALUE), AfterValidato
 Outcome = Literal["confirmed", "rejected", "retryable", "unknown"]
 Receipt = Annotated[Text, StringConstraints(min_length=1)]
 Degradation = Literal["gap", "last_good", "fallback"]
+Seal = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{0,64}$")]
+"""A slow, salted digest of the secrets that a value's JSON leaves out, or empty if it has none."""
+Kinds = Annotated[list[Name], Field(max_length=MAX_KINDS)]
+"""What a value held that JSON does not have, such as "date"."""
 
 
 class InRun(Request):
@@ -70,6 +75,8 @@ class Claim(InRun):
     tenant: Name | None = None
     """The run's `tenant` tag if absent."""
     params: JsonText = "null"
+    seal: Seal | None = None
+    kinds: Kinds = Field(default_factory=list)
     label: Name | None = None
     """What to call the effect when telling a person of the run's progress."""
     stage: Name | None = None
@@ -138,6 +145,7 @@ class Original(Reply):
     name: str
     key: str
     params: str
+    kinds: list[str] = Field(default_factory=list)
     turn: Turn
     """"done" with the receipt to undo, "wait", "look", or "stop" if it cannot be undone."""
 
@@ -146,10 +154,39 @@ class ToUndo(Reply):
     original: Original | None = None
 
 
+class Maker(Request):
+    """The function that asks for a stage."""
+
+    name: Name
+    key: Text
+    home: Text
+    """Its module and qualified name. Empty if the stage was given its name."""
+    code: Name
+    """A digest of its body."""
+
+    def is_same(self, other: "Maker") -> bool:
+        """A deploy may edit a function or move it. One that differs in both ways is another function."""
+        kin = self.home == other.home or self.code == other.code or not (self.home and other.home)
+        return kin and (self.name, self.key) == (other.name, other.key)
+
+    @property
+    def full_name(self) -> str:
+        """For when another function in the run has taken the name."""
+        return f"{self.name[:126]} ({self.home[-126:] or 'named'})"
+
+
 class InStage(InRun):
     name: Name
     key: Text = ""
+    maker: Maker | None = None
+    formerly: tuple[Name, Text] | None = None
+    """The name and key that release 0.1.0 gave this stage, if they were others."""
     input: JsonText
+    short_input: JsonText | None = None
+    """The input less the arguments that repeat their defaults, if any do."""
+    seal: Seal | None = None
+    kinds: dict[Name, Kinds] = Field(default_factory=dict)
+    """By argument."""
     producer: Name | None = None
     """The agent that does the stage's work, if not the innermost open one."""
     replan: Name | None = None
