@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from killcord.durable import wire
 from killcord.recovery import results
+from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.recovery.operation import MAX_ERROR, Entry, Operation, Origin
 from killcord.recovery.operations import Operations, not_found
@@ -86,14 +87,26 @@ def looked_up(tx: Tx, run: RunStatus, request: wire.LookedUp) -> wire.Turn:
 
 
 def settle(
-    tx: Tx, operation_id: str, receipt: str | None, by: str, note: str | None, attempts: int | None
+    tx: Tx,
+    operation_id: str,
+    receipt: str | None,
+    by: str,
+    note: str | None,
+    attempts: int | None,
+    corrects: str | None,
 ) -> Operation:
     """Record a person's decision: a receipt, or none for "not done". `attempts` is how many they saw."""
     loaded = Operations(tx, [operation_id])
     operation = _get(loaded, operation_id)
-    standing, last = operation.standing(), next(reversed(operation.timeline()), None)
-    if last and (last.kind, last.by, last.receipt, last.note) == ("person", by, receipt, note):
-        return operation
+    standing, first = operation.standing(), operation.decision
+    if first:
+        unknown_again = standing.state == "unknown"
+        saw_it_again = unknown_again and attempts == len(operation.attempts)
+        resent = (first.by, first.receipt, first.note) == (by, receipt, note)
+        if resent and not unknown_again:
+            return operation
+        if not (saw_it_again or (corrects and corrects == operation.correctable)):
+            raise AlreadyDecided(_first_stands(operation, first, receipt))
     if receipt is None:
         if standing.state != "unknown":
             raise AlreadyDecided(f"Operation {operation_id} is {standing.state}, not unknown. Nothing was changed.")
@@ -101,7 +114,7 @@ def settle(
             raise AlreadyDecided(f"Operation {operation_id} has been attempted again. Look once more, then decide.")
     elif receipt in standing.receipts:
         return operation
-    elif standing.receipts:
+    elif standing.receipts and not first:
         raise AlreadyDecided(f"Operation {operation_id} is already confirmed, by receipt {standing.receipts[0]!r}.")
     outcome = "confirmed" if receipt else "not_done"
     entry = _evidence(
@@ -111,6 +124,20 @@ def settle(
     operation.add(entry)
     loaded.save()
     return operation
+
+
+def _first_stands(operation: Operation, first: Entry, receipt: str | None) -> str:
+    what = f"confirmed with receipt {first.receipt!r}" if first.receipt else "settled as not done"
+    message = told(f"Operation {operation.id}", what, first.by, first.received_ns, first.note) + " Nothing was changed."
+    standing, settle = operation.standing(), f"killcord settle {operation.id}"
+    if standing.state == "unknown":
+        again = f"`{settle} --attempts {len(operation.attempts)}`"
+        return f"{message} A later attempt's outcome is unknown. Look once more, then decide with {again}."
+    if standing.receipts and not first.receipt:
+        message += f" It has since been confirmed, by receipt {standing.receipts[0]!r}."
+    if receipt and operation.correctable and receipt not in standing.receipts:
+        message += f" If that decision was wrong, give your receipt to `{settle} --corrects {operation.correctable}`."
+    return message
 
 
 def _evidence(

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.recovery import history
+from killcord.recovery.decisions import told
 from killcord.recovery.errors import NotFound
 from killcord.recovery.history import DeadLetter
 from killcord.recovery.ids import digest
@@ -65,6 +66,10 @@ def alike(tx: Tx, fingerprint: str, limit: int) -> list[DeadLetter]:
     return _select(tx, "is_open = 1 AND fingerprint = ? ORDER BY at_ns LIMIT ?", fingerprint, limit)
 
 
+def latest_resolved(tx: Tx, fingerprint: str) -> list[DeadLetter]:
+    return _select(tx, "is_open = 0 AND fingerprint = ? AND is_merged = 0 ORDER BY at_ns DESC LIMIT 1", fingerprint)
+
+
 def open_of(tx: Tx, run_id: str, kind: str) -> list[DeadLetter]:
     return _select(tx, "run_id = ? AND kind = ? AND is_open = 1", run_id, kind)
 
@@ -106,6 +111,13 @@ def resolve(tx: Tx, letter: DeadLetter | None, by: str, note: str) -> bool:
         return False
     write(tx, letter, replace(letter, resolved_ns=tx.now, resolved_by=by, note=note))
     return True
+
+
+def other_resolution(letter: DeadLetter | None, by: str, note: str) -> str | None:
+    """The resolution that stands, in words, unless it is this very one."""
+    if letter is None or letter.resolved_ns is None or (letter.resolved_by, letter.note) == (by, note):
+        return None
+    return told(f"Dead letter {letter.id}", "resolved", letter.resolved_by, letter.resolved_ns, letter.note)
 
 
 def resolve_kinds(tx: Tx, run_id: str, kinds: Collection[str], note: str) -> None:

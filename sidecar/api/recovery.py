@@ -22,6 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=wire.InRun)
 
 MAX_RESOLVED_AT_ONCE = 200
+_RESOLUTIONS_TOLD = 5
 Filter = Annotated[Text | None, Query()]
 Filters = dict[str, str | None]
 
@@ -45,6 +46,8 @@ class Resolved(Reply):
     resolved: int
     more: bool
     """Others with the fingerprint are still open."""
+    already: list[str]
+    """For each that was resolved otherwise before: by whom, when and with what note. If all were, the reply is 409."""
 
 
 class SettleUnknown(Request):
@@ -55,6 +58,8 @@ class SettleUnknown(Request):
     not_done: bool = False
     attempts: Count | None = None
     """How many attempts the person saw. "Not done" is refused if there have been more."""
+    corrects: Name | None = None
+    """The operation's `correctable`, to overrule a person's "not done" with this receipt."""
     note: Text | None = None
     by: Name = "operator"
 
@@ -62,6 +67,8 @@ class SettleUnknown(Request):
     def _one_way(self) -> Self:
         if self.not_done == (self.receipt is not None) or (self.receipt or "").isspace():
             raise ValueError("give either a receipt or not_done")
+        if self.corrects and self.not_done:
+            raise ValueError("only a receipt corrects a decision")
         return self
 
 
@@ -175,7 +182,7 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
 
     @router.post("/v1/operations/settle")
     def settle(request: SettleUnknown) -> views.OperationView:
-        decision = (request.id, request.receipt, request.by, request.note, request.attempts)
+        decision = (request.id, request.receipt, request.by, request.note, request.attempts, request.corrects)
         return write(lambda tx: views.OperationView.of(evidence.settle(tx, *decision), tx.now))
 
     @router.get("/v1/approvals")
@@ -205,13 +212,19 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
 def _resolve(tx: Tx, ledger: Ledger, request: Resolve) -> Resolved:
     if request.fingerprint:
         found = letters.alike(tx, request.fingerprint, MAX_RESOLVED_AT_ONCE + 1)
+        found = found or letters.latest_resolved(tx, request.fingerprint)
     else:
         found = [letters.require(tx, letter_id) for letter_id in request.ids]
     chosen = found[:MAX_RESOLVED_AT_ONCE]
     tx.lock(Lock.RUN, {letter.run_id for letter in chosen})
     # Each is read again, now that nobody else can change it.
-    resolved = sum(letters.resolve(tx, letters.read(tx, letter.id), request.by, request.note) for letter in chosen)
+    current = [letters.read(tx, letter_id) for letter_id in dict.fromkeys(letter.id for letter in chosen)]
+    already = [first for letter in current if (first := letters.other_resolution(letter, request.by, request.note))]
+    more = len(found) > len(chosen)
+    if already and len(already) == len(current) and not more:
+        raise AlreadyDecided(" ".join([*already[:_RESOLUTIONS_TOLD], "Nothing was changed."]))
+    resolved = sum(letters.resolve(tx, letter, request.by, request.note) for letter in current)
     for run_id in sorted({letter.run_id for letter in chosen if letter.kind == "kill"}):
         if not letters.open_of(tx, run_id, "kill"):
             ledger.release(tx, run_id)
-    return Resolved(resolved=resolved, more=len(found) > len(chosen))
+    return Resolved(resolved=resolved, more=more, already=already)

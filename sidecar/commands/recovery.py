@@ -151,6 +151,8 @@ def resolve(
     while more:
         reply = operator.post("/v1/dead-letters/resolve", request)
         count, more = count + reply["resolved"], reply["more"]
+        for first in reply["already"]:
+            say(first)
     typer.echo(f"Resolved {count:,} dead letter{'' if count == 1 else 's'}.")
 
 
@@ -172,6 +174,8 @@ def settle(
     id: Annotated[str, typer.Argument(metavar="OPERATION")],
     receipt: Annotated[str | None, typer.Option(help="It happened, and this is the outside system's id.")] = None,
     not_done: Annotated[bool, typer.Option("--not-done", help="It did not happen, and may be tried again.")] = False,
+    corrects: Annotated[str | None, typer.Option(help="The id of a wrong --not-done, as its refusal gave it.")] = None,
+    attempts: Annotated[int | None, typer.Option(min=0, help="How many attempts you looked into.")] = None,
     note: Note = None,
     by: By = None,
     data: DataOption = DEFAULT_DATA,
@@ -180,8 +184,11 @@ def settle(
     """End an unknown outcome with what you found in the outside system."""
     if not_done == (receipt is not None):
         raise CommandError("Say what you found: either --receipt ID or --not-done.")
+    if corrects and not_done:
+        raise CommandError("Only a --receipt corrects a decision.")
     operator = _operator(data, url)
-    request = {"id": id, "receipt": receipt, "not_done": not_done, "note": note, "by": by or operator.name}
+    found = {"receipt": receipt, "not_done": not_done, "attempts": attempts, "corrects": corrects}
+    request = {"id": id, **found, "note": note, "by": by or operator.name}
     _table([operator.post("/v1/operations/settle", request)], "id state receipts decided_by", Format.TABLE)
 
 

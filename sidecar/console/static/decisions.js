@@ -55,37 +55,53 @@ export const topUp = (runId, runName, reason) =>
     };
   });
 
-export function settle(operation) {
-  const about = () => subject(words(operation.name ?? "operation"), operation.key ?? operation.id);
-  const send = async (decision) => {
-    const settled = await post("/v1/operations/settle", {
-      id: operation.id,
-      attempts: operation.attempts,
-      ...decision,
-    });
-    return `${settled.words}.`;
+const about = (operation) => subject(words(operation.name ?? "operation"), operation.key ?? operation.id);
+
+async function send({ id, attempts }, decision) {
+  return `${(await post("/v1/operations/settle", { id, attempts, ...decision })).words}.`;
+}
+
+/** Asks for a receipt. Someone's "not done" is overruled only once it has been shown, and its box has been ticked. */
+function happened(operation) {
+  const correction = h("div");
+  function offerCorrection({ state, correctable, decided_by, decision_note }) {
+    if (!correctable || state === "unknown") return;
+    const box = h("input", { type: "checkbox", name: "corrects", value: correctable, required: true });
+    const said = `${decided_by} said that it did not happen${decision_note ? ` (${decision_note})` : ""}`;
+    correction.replaceChildren(h("label", box, ` ${said}. Correct that decision.`));
+  }
+  offerCorrection(operation);
+  return {
+    title: "Confirm that it happened",
+    body: [
+      about(operation),
+      h("p", "Give the id that the outside system has for it. A resumed run gets this receipt and does not try again."),
+    ],
+    fields: [field("Receipt", "receipt", { required: true }), note("Where you found it"), correction],
+    verb: "Record receipt",
+    act: (values) =>
+      send(operation, values).catch(async (error) => {
+        if (error.code === "already_decided") offerCorrection(await get("/v1/operations", { id: operation.id }));
+        throw error;
+      }),
   };
+}
+
+export const correct = (operation) => choice("It happened after all", null, () => happened(operation));
+
+export function settle(operation) {
   return [
-    choice("It happened", "solid", () => ({
-      title: "Confirm that it happened",
-      body: [
-        about(),
-        h(
-          "p",
-          "Give the id that the outside system has for it. A resumed run gets this receipt and does not try again.",
-        ),
-      ],
-      fields: [field("Receipt", "receipt", { required: true }), note("Where you found it")],
-      verb: "Record receipt",
-      act: send,
-    })),
+    choice("It happened", "solid", () => happened(operation)),
     choice("It did not happen", null, () => ({
       title: "Confirm that it did not happen",
-      body: [about(), h("p", "A resumed run will try again. If it did happen after all, that makes a duplicate.")],
+      body: [
+        about(operation),
+        h("p", "A resumed run will try again. If it did happen after all, that makes a duplicate."),
+      ],
       fields: [note("How you checked")],
       verb: "Record as not done",
       danger: true,
-      act: (values) => send({ ...values, not_done: true }),
+      act: (values) => send(operation, { ...values, not_done: true }),
     })),
   ];
 }
@@ -122,10 +138,13 @@ export const resolve = (letter) =>
     fields: [note("What was done about it", true)],
     verb: "Resolve",
     async act(values) {
-      const { resolved } = await post("/v1/dead-letters/resolve", { ids: [letter.id], ...values });
-      return resolved ? "Resolved." : "It was already resolved, and that resolution stands.";
+      await post("/v1/dead-letters/resolve", { ids: [letter.id], ...values });
+      return "Resolved.";
     },
   }));
+
+/** The latest of the pattern is no longer open, so this changes nothing. Its refusal says who came first. */
+const refuseIfResolved = ({ example }, values) => post("/v1/dead-letters/resolve", { ids: [example.id], ...values });
 
 /** Only those that the operator was shown: within the filters, and none that has come since. */
 export const resolveAll = (pattern, filters) =>
@@ -150,6 +169,8 @@ export const resolveAll = (pattern, filters) =>
         if (ids.length) done += (await post("/v1/dead-letters/resolve", { ids, ...values })).resolved;
         after = page.next;
       } while (after && report(`${count(done)} resolved…`));
-      return `Resolved ${plural(done, "dead letter")}.`;
+      if (!done && !after) await refuseIfResolved(pattern, values);
+      const others = !after && done < pattern.count ? " The rest were already resolved: see Decided." : "";
+      return `Resolved ${plural(done, "dead letter")}.${others}`;
     },
   }));

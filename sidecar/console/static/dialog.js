@@ -27,7 +27,7 @@ export const nameField = () => field("Your name", "by", { required: true, value:
  * fails, the dialog stays with what they typed. `report(text)` shows progress, and returns false once they have left.
  */
 export function ask({ title, body, fields = [], verb, danger, act }) {
-  const named = operator() || fields.some((label) => label.control.name === "by");
+  const named = operator() || fields.some((label) => label.control?.name === "by");
   const outcome = h("p.outcome", { role: "alert" });
   const submit = h("button.button", { class: danger ? "danger solid" : "solid" }, verb);
   const report = (text) => {

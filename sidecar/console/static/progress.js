@@ -1,7 +1,7 @@
 // What a run has done to the outside world, in plain words.
 
 import { use } from "./api.js";
-import { approve, settle } from "./decisions.js";
+import { approve, correct, settle } from "./decisions.js";
 import { h } from "./dom.js";
 import { plural, words } from "./format.js";
 import { dotted, icon, loaded, part, tone } from "./parts.js";
@@ -60,12 +60,14 @@ function letterStep(one) {
   );
 }
 
+const decisions = (one) => (one.state === "unknown" ? settle(one) : one.correctable && correct(one));
+
 /** Each stage, operation, approval and dead letter, in the order in which they began. */
 export function steps({ stages, operations, approvals, dead_letters }) {
   const timed = [
     ...stages.map((one) => [one.started_at, stageStep(one)]),
     ...approvals.map((one) => [one.requested_at, approvalStep(one)]),
-    ...operations.map((one) => [one.started_at, operationStep(one, one.state === "unknown" && settle(one))]),
+    ...operations.map((one) => [one.started_at, operationStep(one, decisions(one))]),
     ...dead_letters.map((one) => [one.at, letterStep(one)]),
   ];
   return timed.sort(([a], [b]) => a - b).map(([, item]) => item);

@@ -1,6 +1,8 @@
 import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from pydantic import ValidationError
@@ -9,6 +11,7 @@ import killcord
 from killcord.durable import Approval, ApprovalRequired, Params, Rejected, Retryable, Undo, compensate, verify
 from killcord.durable.values import as_json
 from killcord.testing import Sidecar
+from tests import command
 from tests.support import eventually
 
 pytestmark = pytest.mark.usefixtures("sidecar")
@@ -278,3 +281,14 @@ def test_a_run_is_verified_only_by_a_check_that_passes(key, progress):
         assert (verify(lambda: True), progress()["verified"]) == (True, True)
     (letter,) = progress()["dead_letters"]
     assert (letter["reason"], letter["resolved_by"]) == ("verification_failed", "killcord")
+
+
+def test_the_command_shows_the_first_decision_and_how_to_correct_it(ship, sidecar):
+    with pytest.raises(killcord.OutcomeUnknown) as raised:
+        ship(Outside(TimeoutError()).create)
+    settle = partial(command.killcord, "settle", raised.value.operation_id, "--data", sidecar.data)
+    settle("--not-done", "--by", "day shift")
+    refused = settle("--receipt", "L7")
+    assert (refused.returncode, "not done by day shift" in refused.stderr) == (1, True)
+    settle("--receipt", "L7", "--corrects", re.search(r"--corrects\s+(\w+)", refused.stderr)[1])
+    assert ship(pytest.fail) == "L7"

@@ -99,8 +99,43 @@ def test_a_decision_that_comes_too_late_is_refused_in_its_dialog(shop, page):
     shop.ask("/v1/operations/settle", {"id": "raced/refund", "receipt": "F-1", "by": "Day shift"})
     page.get_by_label("Your name").fill("Night shift")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("is confirmed, not unknown")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("receipt 'F-1' by Day shift")
     assert shop.ask("/v1/operations", id="raced/refund")["decided_by"] == "Day shift"
+
+
+def test_a_receipt_overrules_a_not_done_only_once_that_has_been_shown(shop, page):
+    shop.send(*order("disputed", attempts=[("refund", "unknown", None)]), service="disputes")
+    shop.open(page, "unknowns", service="disputes")
+    page.get_by_role("button", name="It happened").click()
+    shop.ask("/v1/operations/settle", {"id": "disputed/refund", "not_done": True, "by": "Day shift", "note": "Rang"})
+    page.get_by_label("Receipt").fill("F-2")
+    page.get_by_label("Your name").fill("Night shift")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(re.compile("not done by Day shift.*Rang"))
+    expect(page.get_by_label("Correct that decision")).not_to_be_checked()
+    assert shop.ask("/v1/operations", id="disputed/refund")["state"] == "not_done"
+    page.get_by_role("button", name="Cancel").click()
+
+    shop.open(page, "run", id="disputed")
+    page.get_by_role("button", name="It happened after all").click()
+    page.get_by_label("Day shift said that it did not happen (Rang)").check()
+    decide(page, "Record receipt", Receipt="F-2")
+    assert shop.ask("/v1/operations", id="disputed/refund")["receipts"] == ["F-2"]
+
+
+@pytest.mark.parametrize("verb", ["Resolve", "Resolve all"])
+def test_a_second_resolution_is_shown_the_first(shop, page, verb):
+    service = f"second-{len(verb)}"
+    for number in range(2):
+        shop.send(*order(f"{service}-{number}", letter=("stuck", "stuck")), service=service)
+    shop.open(page, "dead-letters", service=service)
+    page.get_by_role("button", name=re.compile(f"^{verb}( 2)?$")).click()
+    ids = [letter["id"] for letter in shop.ask("/v1/dead-letters", service=service)["items"]]
+    shop.ask("/v1/dead-letters/resolve", {"ids": ids, "by": "Day shift", "note": "Sent by post"})
+    page.get_by_label("What was done").fill("Refunded")
+    page.get_by_label("Your name").fill("Night shift")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(re.compile("by Day shift.*Sent by post"))
 
 
 def test_one_click_leads_from_a_bad_deploy_to_its_top_pattern_and_failing_input(shop, page):
