@@ -6,7 +6,7 @@ Their logic is written once, as coroutines. For a sync caller nothing in them su
 import inspect
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sized
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from killcord import cords, runs
 from killcord.client import Ask, Flow
 from killcord.decisions import decide
+from killcord.durable import recording
 from killcord.durable.wire import Answer
 from killcord.errors import Conflict, SidecarUnavailable
 from killcord.holds import new_id
@@ -114,6 +115,16 @@ class Caller:
                 await anyio.sleep(min(left, _TICK))
             else:
                 time.sleep(min(left, _TICK))
+
+    async def seal(self, hidden: Sized, *salt: str) -> str:
+        """It is slow on purpose, so an event loop does not wait for it."""
+        if not hidden:
+            return ""
+        if self.asynchronous:
+            from anyio import to_thread
+
+            return await to_thread.run_sync(recording.seal, hidden, *salt)
+        return recording.seal(hidden, *salt)
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)

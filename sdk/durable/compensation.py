@@ -9,8 +9,10 @@ from killcord.durable import wire
 from killcord.durable.callers import Caller, is_async
 from killcord.durable.effects import Effect
 from killcord.durable.errors import Rejected
-from killcord.durable.lookups import FIRST_POLL, Operation, Recovery, Step
+from killcord.durable.identity import Target
+from killcord.durable.lookups import FIRST_POLL, Operation, Recovery, Step, Unreadable
 from killcord.durable.operations import ATTEMPTS, Terms, refuse_unknown, wire_terms
+from killcord.durable.recording import read_back
 from killcord.hooks import install
 from killcord.scopes import Scope
 
@@ -18,12 +20,13 @@ from killcord.scopes import Scope
 class Undo:
     """How to undo one kind of operation. `perform` and the terms are those of the undoing request.
 
-    `find` is the original's own lookup, for when it is not known whether there is anything to undo.
+    `find` is the original's own lookup, for when it is not known whether there is anything to undo. `params` is
+    the type of the original's parameters, or `Any` for the JSON that was stored.
     """
 
-    def __init__(self, perform: Step, *, find: Step | None = None, **terms: Unpack[Terms]) -> None:
+    def __init__(self, perform: Step, *, find: Step | None = None, params: Any = None, **terms: Unpack[Terms]) -> None:
         refuse_unknown(terms, Terms)
-        self.perform, self.find, self.terms = perform, find, terms
+        self.perform, self.find, self.params, self.terms = perform, find, params, terms
 
 
 def compensate(undo: Mapping[str, Undo], *, run_id: str | None = None) -> Any:
@@ -44,11 +47,12 @@ async def _unwind(caller: Caller, undo: Mapping[str, Undo]) -> list[str]:
     undone: list[str] = []
     recoveries: dict[str, Recovery] = {}
     while original := (await caller.ask("/v1/operations/undo", wire.AskUndo(**caller.place), wire.ToUndo)).original:
-        turn, how, params = original.turn, undo.get(original.name), json.loads(original.params)
+        turn, how = original.turn, undo.get(original.name)
         if turn.next == "stop":
             raise Rejected(turn.refusal)
         if how is None:
             raise Rejected(f"Compensation stops at operation {original.name!r}, for which no `Undo` was given.")
+        params = _params(original, how)
         subject = Operation(turn.id, original.name, original.key, params)
         recovery = recoveries.setdefault(turn.id, Recovery(caller, subject, how.find))
         if turn.receipt and turn.next == "done":
@@ -70,3 +74,21 @@ async def _unwind(caller: Caller, undo: Mapping[str, Undo]) -> list[str]:
         else:
             await recovery.wait(max(turn.absent_in, FIRST_POLL) if turn.next == "look" else 1)
     return undone
+
+
+def _params(original: wire.Original, how: Undo) -> Any:
+    if how.params is Any:
+        return json.loads(original.params)
+    try:
+        return read_back(original.params, how.params or Any, original.kinds)
+    except ValueError as error:
+        why = (
+            f"The `params` of operation {original.name!r} {error}. Write Undo(..., params=TheirType) to read them as "
+            "that type, or Undo(..., params=typing.Any) for the JSON that was stored, with asterisks for secrets."
+        )
+    # An error in mid-attempt leaves its outcome unknown, so functions that plainly read them are not begun.
+    steps = filter(None, (how.perform, how.terms.get("lookup"), how.find if original.turn.next == "look" else None))
+    codes = (getattr(Target.of(step).function, "__code__", None) for step in steps)
+    if any(code and "params" in code.co_names for code in codes):
+        raise Rejected(why)
+    return Unreadable(why)

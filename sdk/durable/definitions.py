@@ -11,6 +11,7 @@ from typing import Any, Literal, get_type_hints
 from pydantic import TypeAdapter
 
 from killcord.durable.gates import Gate, Gates
+from killcord.durable.identity import Identity, Target
 from killcord.errors import KillcordError
 
 Degrade = Literal["gap", "last_good"] | Callable[..., Any]
@@ -54,7 +55,8 @@ def attempt() -> Attempt:
 @dataclass(frozen=True)
 class Definition:
     function: Callable[..., Any]
-    name: str
+    name: str | None
+    """If it was given one."""
     schema: Any
     check: Gate | None
     judge: Gate | None
@@ -66,6 +68,19 @@ class Definition:
     omit: frozenset[str]
 
     @cached_property
+    def target(self) -> Target:
+        return Target.of(self.function)
+
+    @property
+    def former_name(self) -> str | None:
+        """As release 0.1.0 had it."""
+        return self.name or getattr(self.function, "__name__", None)
+
+    def identity(self, arguments: Mapping[str, Any]) -> Identity:
+        options = {"agent": self.agent, "schema": str(self.schema)}
+        return Identity(self.target, self.name, arguments, self.omit, options)
+
+    @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
@@ -75,6 +90,6 @@ class Definition:
 
     def hint(self, name: str) -> Any:
         """One annotation, so that another that names a type for checkers only does no harm."""
-        function = inspect.unwrap(self.function)
+        function = self.target.function
         only = SimpleNamespace(__annotations__={name: getattr(function, "__annotations__", {}).get(name, Any)})
         return get_type_hints(only, getattr(function, "__globals__", {}), include_extras=True)[name]

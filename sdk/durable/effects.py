@@ -1,7 +1,7 @@
 """Taking one operation to its receipt: claim, perform, and after any doubt look before trying again."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from opentelemetry import trace
@@ -10,7 +10,7 @@ from killcord import context, tracing
 from killcord.durable import failures, wire
 from killcord.durable.callers import Caller, NeverStarted, replaying
 from killcord.durable.errors import ApprovalRequired, Rejected, Retryable
-from killcord.durable.lookups import BACKOFF, FIRST_POLL, Operation, Recovery, Step, as_receipt
+from killcord.durable.lookups import BACKOFF, FIRST_POLL, Operation, Recovery, Step, as_receipt, at_turn
 from killcord.errors import Halt
 from killcord.holds import new_id
 
@@ -25,6 +25,7 @@ class Effect:
     attempts: int
     precondition: Step | None = None
     approval_wait: float = 0
+    hidden: list[str] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if self.attempts < 1:
@@ -37,11 +38,13 @@ class Effect:
 
     async def receipt(self) -> str:
         caller, resend, recovering = self.caller, False, False
+        seal = await caller.seal(self.hidden, self.claim.name, self.claim.key, str(self.claim.revision))
         await caller.open()
         stop_asking = time.monotonic() + self.approval_wait
         while True:
             caller.check()
             changes = {
+                "seal": seal,
                 "replay": replaying(),
                 "attempt": new_id(),
                 "resend": resend,
@@ -99,7 +102,7 @@ class Effect:
 
     async def _attempt(self, claim: wire.Claim, turn: wire.Turn, lease_ends: float) -> wire.Turn:
         self._made, self._may_try = self._made + 1, None
-        subject = replace(self._subject, id=turn.id, generation=turn.generation, _lease_ends=lease_ends)
+        subject = at_turn(self._subject, turn, lease_ends)
         span = self._start_span(claim, turn)
         try:
             with trace.use_span(span, record_exception=False, set_status_on_exception=False):

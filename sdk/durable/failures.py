@@ -7,13 +7,11 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from killcord.durable.errors import Rejected, Retryable
-from killcord.durable.values import as_text
-from killcord.redaction import error_text
+from killcord.redaction import error_text, safe_text
 
 MAX_BACKOFF = 30.0
 _MAX_RETRY_AFTER = 120.0
 _CAUSES = 8
-"""HTTP clients quote the URL in their errors, and providers the key that they refused."""
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504, 529}
 _PASSING_TYPES = {
     # By name, so that no client need be imported: Python's own, httpx, requests, aiohttp, openai and anthropic, boto3.
@@ -65,7 +63,10 @@ def pause(first: float, retries: int, error: BaseException | None = None) -> flo
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, ValidationError):
-        problems = ((".".join(map(str, found["loc"])), found["msg"]) for found in error.errors()[:20])
-        return as_text("; ".join(f"{place}: {message}" if place else message for place, message in problems))
-    return error_text(error)
+    return safe_text(problems(error)) if isinstance(error, ValidationError) else error_text(error)
+
+
+def problems(error: ValidationError) -> str:
+    """Not yet redacted."""
+    found = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()[:20])
+    return "; ".join(f"{place}: {message}" if place else message for place, message in found)

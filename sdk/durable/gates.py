@@ -5,21 +5,25 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, from_json
 
-from killcord.durable import failures
+from killcord.durable import failures, fidelity
 from killcord.durable.callers import Caller
 from killcord.durable.values import as_text, within_limit
+from killcord.redaction import safe_text
 
 Gate = Callable[[Any], Any]
 """Passes a result by returning None or True. Fails it by returning False or the reason, or by a failed `assert`."""
 GateName = Literal["schema", "check", "judge"]
+_OF_SHAPE = ("missing", "extra_forbidden")
 
 
 class Invalid(Exception):
     def __init__(self, gate: GateName, problem: str) -> None:
-        super().__init__(problem)
+        super().__init__(safe_text(problem))
         self.gate = gate
+        self.feedback = as_text(problem)
+        """For the next attempt only. Redaction would garble "password: Field required"."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,33 @@ class Gates:
     def encode(self, output: object) -> str:
         """Only what can be read back is checkpointed, so a resumed run gets just what the first got."""
         try:
-            text = self.schema.dump_json(self._validate(output), by_alias=True, round_trip=True).decode()
-            self.schema.validate_json(within_limit(text, "A stage's result"))
+            value = self._validate(output)
         except ValidationError as error:
-            raise Invalid("schema", failures.describe(error)) from error
+            raise Invalid("schema", failures.problems(error)) from error
+        try:
+            text = self.schema.dump_json(value, by_alias=True, round_trip=True).decode()
         except PydanticSerializationError as error:
             raise TypeError(f"A stage's result must be something that JSON can hold: {error}.") from None
+        if problem := self._change(value, within_limit(text, "A stage's result")):
+            # Not `Invalid`: the fault is in the program, and asking a model again would not mend it.
+            raise TypeError(f"A stage's result must come back from JSON as it went in. {problem}")
         return text
+
+    def _change(self, value: object, text: str) -> str | None:
+        try:
+            from_json(text, allow_inf_nan=False)
+            return fidelity.change(value, self.schema.validate_json(text), self.schema.validate_json(text), "result")
+        except ValidationError as error:
+            problems, cause = failures.problems(error), fidelity.never_stored(value, "result")
+            if cause is None and not any(each["type"] in _OF_SHAPE for each in error.errors()):
+                # An instance is not validated again, so only now does a bad value that was put into one show.
+                raise Invalid("schema", problems) from error
+            return cause or (
+                f"Its schema does not read what it writes ({problems}). Exclude no required field, and give each field "
+                "one `alias` for both reading and writing."
+            )
+        except ValueError as error:
+            return fidelity.never_stored(value, "result") or str(error)
 
     def _validate(self, output: object) -> Any:
         """A model's reply is text, which is read as JSON unless the schema takes it as it is."""
@@ -66,5 +90,5 @@ async def _problem(caller: Caller, name: GateName, gate: Gate, result: Any) -> s
     if verdict is None or verdict is True:
         return None
     if verdict is False or (verdict and isinstance(verdict, str)):
-        return as_text(verdict or f"The result did not pass the stage's {name}.")
+        return verdict or f"The result did not pass the stage's {name}."
     raise TypeError(f"A stage's {name} returns None or True to pass, or False or a reason, not {verdict!r:.100}.")

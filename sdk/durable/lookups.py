@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from killcord.durable import failures, wire
@@ -18,6 +18,13 @@ _LOOKUP_TRIES = 4
 
 
 @dataclass(frozen=True)
+class Unreadable:
+    """Stands for parameters that cannot be read back. Most undoing needs only the receipt, and goes on without them."""
+
+    why: str
+
+
+@dataclass(frozen=True)
 class Operation:
     """What `perform` and `lookup` are given."""
 
@@ -25,7 +32,7 @@ class Operation:
     """The same across retries, restarts and workers. Send it as the idempotency key, or as a reference."""
     name: str
     key: str
-    params: Any
+    params: Any = field(repr=False, compare=False)
     generation: int = 0
     """Rises with each attempt. A service that remembers the highest it has seen can refuse a stale worker."""
     undoes: str | None = None
@@ -37,8 +44,21 @@ class Operation:
         """Seconds left of this attempt's lease, to use as the request's timeout."""
         return max(self._lease_ends - time.monotonic(), 0.001)
 
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            if isinstance(value := super().__getattribute__(name), Unreadable):
+                raise TypeError(value.why)
+            return value
+
 
 Step = Callable[[Operation], Any]
+
+
+def at_turn(subject: Operation, turn: wire.Turn, lease_ends: float) -> Operation:
+    """`dataclasses.replace` would read the parameters."""
+    changes: dict[str, Any] = {"id": turn.id, "generation": turn.generation, "_lease_ends": lease_ends}
+    return Operation(**vars(subject) | changes)
 
 
 def as_receipt(value: object) -> str | None:
@@ -66,7 +86,7 @@ class Recovery:
         """The receipt if the effect is found. Otherwise whether its absence is established."""
         if self.lookup is None:
             raise self.unknown(turn, "it has no lookup") from why
-        subject = replace(self.subject, id=turn.id, generation=turn.generation, _lease_ends=time.monotonic() + 30)
+        subject = at_turn(self.subject, turn, time.monotonic() + 30)
         try:
             return as_receipt(await self.caller.call(self.lookup, subject)) or turn.absent_in <= 0
         except Exception as error:

@@ -12,7 +12,8 @@ from killcord.durable import wire
 from killcord.durable.callers import Caller, is_async
 from killcord.durable.effects import Effect
 from killcord.durable.lookups import Operation, Step
-from killcord.durable.values import Duration, as_json, seconds
+from killcord.durable.recording import Recording
+from killcord.durable.values import Duration, seconds
 
 ATTEMPTS = 3
 
@@ -84,6 +85,7 @@ def operation(name: str, *, key: str, perform: Step, **options: Unpack[Options])
     caller = Caller(context.require("killcord.operation"), is_async(perform))
     params, approval, requires = options.get("params"), options.get("approval"), options.get("requires", ())
     undo_within, remember = options.get("undo_within"), options.get("remember")
+    recorded = Recording.of(params, f"The `params` of operation {name!r}")
     claim = wire.Claim(
         **caller.place,
         attempt="first",
@@ -91,7 +93,8 @@ def operation(name: str, *, key: str, perform: Step, **options: Unpack[Options])
         key=key,
         revision=options.get("revision", 1),
         tenant=options.get("tenant"),
-        params=as_json(params, f"The `params` of operation {name!r}"),
+        params=recorded.text,
+        kinds=recorded.kinds,
         label=options.get("label"),
         stage=context.mark.get().stage,
         terms=wire_terms(options),
@@ -104,4 +107,5 @@ def operation(name: str, *, key: str, perform: Step, **options: Unpack[Options])
     )
     effect = Effect(caller, claim, params, perform, options.get("lookup"), options.get("attempts", ATTEMPTS))
     effect.precondition, effect.approval_wait = options.get("precondition"), seconds(approval.wait) if approval else 0
+    effect.hidden = recorded.hidden
     return caller.run(effect.receipt())

@@ -15,9 +15,12 @@ from killcord.durable.callers import Caller
 from killcord.durable.definitions import Attempt, Definition, Gap, current_attempt
 from killcord.durable.errors import Rejected, Retryable, StageFailed
 from killcord.durable.gates import Invalid
-from killcord.durable.values import as_json, as_text
+from killcord.durable.identity import RECEIVERS, key_text
+from killcord.durable.recording import Recording
+from killcord.durable.values import as_json, as_text, canonical
 from killcord.errors import BudgetExceeded, Halt, KillcordError, SidecarUnavailable
 from killcord.holds import new_id
+from killcord.redaction import safe_text
 
 _REASONS = {"validation": "validation_failed", "mechanical": "attempts_exhausted", "permanent": "not_retryable"}
 
@@ -28,27 +31,49 @@ class StageRun:
     ) -> None:
         self._caller, self._stage, self._gates = caller, stage, stage.gates
         self._args, self._kwargs = args, kwargs
-        self._input = stage.signature.bind(*args, **kwargs).arguments
-        recorded = {name: value for name, value in self._input.items() if name not in stage.omit}
+        self._input = _bind(stage, args, kwargs, replan)
+        self._identity = stage.identity(self._input)
+        self._name = name = self._identity.name
+        given = stage.key(*args, **kwargs) if stage.key else ""
+        key, former = self._identity.key(key_text(given, name)), (stage.former_name, str(given))
+        what = f"The input of stage {name!r}, less any arguments named in `omit`,"
+        recorded = {each: value for each, value in self._input.items() if each not in {*stage.omit, *RECEIVERS}}
+        short = {each: value for each, value in recorded.items() if not _is_default(stage, each, value)}
+        recordings = {each: Recording.of(value, what) for each, value in recorded.items()}
+        self._hidden = {each: recording.hidden for each, recording in sorted(recordings.items()) if recording.hidden}
         self._which: dict[str, Any] = {
-            "name": stage.name,
-            "key": str(stage.key(*args, **kwargs)) if stage.key else "",
-            "input": as_json(recorded, f"The input of stage {stage.name!r}, less any arguments named in `omit`,"),
+            "name": name,
+            "key": key,
+            "maker": self._identity.maker(key),
+            "formerly": former if former[0] and former != (name, key) else None,
+            "input": as_json(recorded, what),
+            "short_input": as_json(short, what) if len(short) < len(recorded) else None,
+            "kinds": {each: recording.kinds for each, recording in recordings.items() if recording.kinds},
             "producer": stage.agent,
             "replan": replan,
         }
+        self._question = canonical(short)
         self._failures: list[wire.Failure] = []
         self._error: Exception | None = None
         self._out_of_retries = False
 
     async def result(self) -> Any:
+        key = self._which["key"]
+        self._which["seal"] = await self._caller.seal(self._hidden, self._name, key, self._question)
+        with self._identity.asking(self._caller.scope, key, self._question, self._which["replan"]):
+            reply = await self._checkpoint()
+        if reply.degraded_to == "gap":
+            return Gap(self._name, safe_text(json.loads(reply.result or '""')))
+        return self._gates.schema.validate_json(reply.result or "null")
+
+    async def _checkpoint(self) -> wire.Checkpoint:
         caller = self._caller
         await caller.open()
         reply = await caller.ask("/v1/stages/begin", wire.BeginStage(**caller.place, **self._which), wire.Checkpoint)
         caller.heed(reply, replanned=bool(self._which["replan"] and reply.result))
         if reply.result is None:
-            attributes = {"killcord.stage": self._stage.name}
-            span = tracing.tracer().start_span(f"stage {self._stage.name}", attributes=attributes)
+            attributes = {"killcord.stage": self._name}
+            span = tracing.tracer().start_span(f"stage {self._name}", attributes=attributes)
             with trace.use_span(span, end_on_exit=True, record_exception=False, set_status_on_exception=False):
                 try:
                     reply = await self._produce()
@@ -56,9 +81,7 @@ class StageRun:
                     tracing.fail(span, type(error).__name__)
                     raise
             caller.heed(reply, replanned=bool(self._which["replan"]))
-        if reply.degraded_to == "gap":
-            return Gap(self._stage.name, json.loads(reply.result or '""'))
-        return self._gates.schema.validate_json(reply.result or "null")
+        return reply
 
     async def _produce(self) -> wire.Checkpoint:
         try:
@@ -78,7 +101,7 @@ class StageRun:
             escalate = number == stage.attempts and feedback is not None
             token, output = current_attempt.set(Attempt(number, self._input, feedback, previous, escalate)), None
             try:
-                with context.marked(stage=stage.name, rework=number > 1):
+                with context.marked(stage=self._name, rework=number > 1):
                     output = await caller.call_as(stage.agent, partial(stage.function, *self._args, **self._kwargs))
                     return await self._gates.admit(caller, output)
             except Exception as error:
@@ -86,7 +109,7 @@ class StageRun:
             finally:
                 current_attempt.reset(token)
             if failure.kind == "validation":
-                feedback, previous = failure.error, output
+                feedback, previous = _feedback(self._error) or failure.error, output
             if failure.kind == "permanent" or number == stage.attempts:
                 break
             if await caller.charge_retry(stage.agent):
@@ -132,7 +155,7 @@ class StageRun:
             return None
         output = None
         try:
-            with context.marked(stage=self._stage.name, rework=True):
+            with context.marked(stage=self._name, rework=True):
                 output = await self._caller.call(how, *self._args, **self._kwargs)
             token = current_attempt.set(Attempt(len(self._failures) + 1, self._input))
             try:
@@ -154,7 +177,7 @@ class StageRun:
         if isinstance(error, BudgetExceeded):
             raise error
         tries = f"{len(self._failures)} attempt{'' if len(self._failures) == 1 else 's'}"
-        message = f"Stage {self._stage.name!r} failed after {tries}: {last.error}"
+        message = f"Stage {self._name!r} failed after {tries}: {last.error}"
         raise StageFailed(message, _REASONS[last.kind], reply.dead_letter) from error
 
     async def _interrupted(self, error: KillcordError) -> None:
@@ -175,3 +198,23 @@ class StageRun:
             span_id=tracing.span_id(span),
         )
         return await self._caller.ask("/v1/stages/end", request, wire.Checkpoint)
+
+
+def _bind(stage: Definition, args: tuple[Any, ...], kwargs: dict[str, Any], replan: str | None) -> dict[str, Any]:
+    try:
+        return stage.signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        if replan and "self" in stage.signature.parameters:
+            raise TypeError(f"{error}. Write {stage.target.name}.replan(why, instance, ...).") from None
+        raise
+
+
+def _is_default(stage: Definition, name: str, value: object) -> bool:
+    default = stage.signature.parameters[name].default
+    return isinstance(value, str | int | float | tuple | None) and type(value) is type(default) and value == default
+
+
+def _feedback(error: Exception | None) -> str | None:
+    if isinstance(error, ValidationError):
+        return as_text(failures.problems(error))
+    return error.feedback if isinstance(error, Invalid) else None

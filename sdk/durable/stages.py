@@ -22,7 +22,10 @@ class Stage(Protocol[P]):
         """The checkpoint if this run has one, and otherwise a new result."""
 
     def replan(self, why: str, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Decide anew, as the next version of the run's plan. The same `why` does so once in a run."""
+        """Decide anew, as the next version of the run's plan. The same `why` does so once in a run.
+
+        Of a method, give the instance too: `Planner.choose.replan(why, planner, ...)`.
+        """
 
 
 def stage(
@@ -41,7 +44,8 @@ def stage(
     """Make a sync or async function a stage: retried until its result passes the gates, then checkpointed.
 
     `schema` is any type that pydantic validates, and defaults to the return annotation. `key` takes the function's
-    arguments, and tells apart several calls in one run. `omit` names arguments that are no part of the input.
+    arguments, and tells apart several calls in one run. `omit` names the arguments, attributes and captured
+    variables that have no bearing on the result.
     """
     if callable(name):
         raise TypeError("Write @killcord.stage(), with the brackets.")
@@ -54,12 +58,12 @@ def stage(
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("A stage returns one result, so it cannot be a generator.")
         definition = Definition(
-            function, name or function.__name__, schema, check, judge, agent, attempts, seconds(backoff), degrade, key,
-            frozenset([omit] if isinstance(omit, str) else omit) | {"self", "cls"},
+            function, name or None, schema, check, judge, agent, attempts, seconds(backoff), degrade, key,
+            frozenset([omit] if isinstance(omit, str) else omit),
         )  # fmt: skip
 
         def start(why: str | None, /, *args: Any, **kwargs: Any) -> Any:
-            caller = Caller(context.require(f"Stage {definition.name!r}"), is_async(function))
+            caller = Caller(context.require(f"Stage {name or definition.target.name!r}"), is_async(function))
             return caller.run(StageRun(caller, definition, args, kwargs, why).result())
 
         def staged(*args: Any, **kwargs: Any) -> Any:

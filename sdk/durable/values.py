@@ -35,6 +35,16 @@ def as_json(value: object, what: str) -> str:
     return within_limit(text, what)
 
 
+def as_python(value: object) -> Any:
+    """What `as_json` keeps of a value, under its fields' own names."""
+    return _ANY.dump_python(value, round_trip=True, by_alias=False, warnings=False)
+
+
+def canonical(value: object) -> str:
+    """The same for any order of keys too."""
+    return json.dumps(json.loads(as_json(value, "A key")), sort_keys=True, ensure_ascii=False)
+
+
 def within_limit(text: str, what: str) -> str:
     if len(text) > MAX_VALUE:
         raise ValueError(

@@ -31,16 +31,24 @@ def replay(
     except (ImportError, AttributeError, ValueError) as error:
         raise CommandError(f"Cannot load {function} from this folder: {error}.") from None
     try:
-        recorded = operator.get("/v1/stages", run_id=run, name=replaying.name_of(target), key=key)
-        replay_id, error_text = replaying.replay(target, run, recorded["tenant"], recorded["input"])
+        places = replaying.places(target, key)
+        replies = (
+            operator.send("GET", "/v1/stages", params={"run_id": run, "name": name, "key": its_key})
+            for name, its_key in places
+        )
+        found = next((reply for reply in replies if reply.status_code != 404), None)
+        name, key = places[1]
+        recorded = operator.get("/v1/stages", run_id=run, name=name, key=key) if found is None else operator.read(found)
+        replay_id, error_text = replaying.replay(target, run, recorded)
     except KillcordError as error:
         raise CommandError(str(error)) from None
     again = operator.get("/v1/progress", run_id=replay_id)["stages"]
     replayed = {}
-    if own := next((stage for stage in again if stage["name"] == recorded["name"]), None):
+    if own := next((stage for stage in again if stage["name"] == name), None):
         replayed = operator.get("/v1/stages", run_id=replay_id, name=own["name"], key=own["key"])
     outcome = ("state", "result", "failures")
     report = {
+        "stage": recorded["name"],
         "input": recorded["input"],
         "original": {"run_id": run} | {name: recorded[name] for name in outcome},
         "replay": {"run_id": replay_id} | {name: replayed.get(name) for name in outcome},

@@ -13,6 +13,8 @@ import datetime
 import os
 import pathlib
 
+import pydantic
+
 import killcord
 
 
@@ -29,6 +31,28 @@ def book(day: datetime.date, note="") -> list[str]:
         with killcord.run("other", id=__file__[-200:]):
             killcord.operation("escape", key=__file__, perform=append)
     return [day.strftime("%A"), note, receipt]
+
+
+class Translator:
+    def __init__(self, language):
+        self.language = language
+
+    @killcord.stage()
+    def translate(self, text: str, *more: datetime.date) -> str:
+        return f"{text} in {self.language}, {more[0].year}"
+
+
+french, german = Translator("French"), Translator("German")
+
+
+@killcord.stage()
+def untyped(day):
+    return day.year
+
+
+@killcord.stage()
+def log_in(password: pydantic.SecretStr):
+    return len(password)
 """
 
 
@@ -38,6 +62,11 @@ def replay(sidecar, key, tmp_path):
     module = runpy.run_path(str(tmp_path / "booking.py"))
     with killcord.run("job", id=key, tags={"tenant": "acme"}):
         module["book"](module["datetime"].date(2027, 1, 4), note="window")
+        day = module["datetime"].date(2027, 1, 4)
+        module["french"].translate("hi", day)
+        module["german"].translate("hi", day)
+        module["untyped"](day)
+        module["log_in"](module["pydantic"].SecretStr("abc"))
 
     def run(function="booking:book", stage_key="2027-01-04", **env):
         return command.killcord(
@@ -59,6 +88,18 @@ def test_a_replay_makes_no_new_effect_and_no_dead_letter(replay, progress, chang
     done = replay(**{change: "1"})
     assert (done.returncode, "A replay makes no side effect" in done.stderr) == (1, True)
     assert progress(json.loads(done.stdout)["replay"]["run_id"])["dead_letters"] == []
+
+
+def test_a_method_is_replayed_through_its_own_instance(replay):
+    report = json.loads(replay("booking:german.translate", "").stdout)
+    assert report["original"]["result"] == report["replay"]["result"] == "hi in German, 2027"
+    assert "through an instance" in replay("booking:Translator.translate", "").stderr
+
+
+@pytest.mark.parametrize(("function", "reason"), [("untyped", "'day' held date"), ("log_in", "held a secret")])
+def test_an_input_that_would_come_back_changed_is_not_replayed(replay, function, reason):
+    done = replay(f"booking:{function}", "")
+    assert (done.returncode, done.stdout, reason in done.stderr) == (1, "", True)
 
 
 def test_mistakes_are_named(replay):

@@ -2,12 +2,12 @@ import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 import httpx
 import openai
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 import killcord
 from killcord.durable import Gap, StageFailed, attempt, failures
@@ -260,3 +260,45 @@ def test_a_key_in_an_error_is_not_recorded(message, key, progress):
         leak()
     assert "[key removed]" in progress()["dead_letters"][0]["error"]
     assert "s3cr3t" not in str(progress())
+
+
+def refuse(_):
+    raise ValueError("refused by https://h/?password=s3cr3t")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"check": refuse},
+        {"judge": lambda _: "refused by https://h/?password=s3cr3t"},
+        {"schema": Annotated[str, AfterValidator(refuse)]},
+    ],
+)
+def test_a_gates_message_is_redacted_wherever_it_is_kept_but_is_whole_as_feedback(options, key, progress):
+    feedback = []
+
+    def ask():
+        feedback.append(attempt().feedback)
+        return "text"
+
+    with killcord.run("job", id=key):
+        gap = killcord.stage("optional", degrade="gap", attempts=2, **options)(ask)()
+        with pytest.raises(StageFailed) as raised:
+            killcord.stage("needed", attempts=1, **options)(ask)()
+        kept = [gap.reason, str(raised.value), str(raised.value.__cause__), str(progress())]
+    assert [("password=[key removed]" in text, "s3cr3t" in text) for text in kept] == [(True, False)] * 4
+    assert feedback[1].endswith("password=s3cr3t")
+
+
+def test_a_validation_error_in_a_stage_or_an_operation_is_redacted(key, progress):
+    def parse(*_):
+        TypeAdapter(Annotated[str, AfterValidator(refuse)]).validate_python("text")
+
+    with killcord.run("job", id=key):
+        with pytest.raises(StageFailed):
+            killcord.stage(attempts=1)(parse)()
+        with pytest.raises(killcord.OutcomeUnknown):
+            killcord.operation("send", key=key, perform=parse)
+    shown = progress()
+    for error in (shown["stages"][0]["error"], shown["operations"][0]["history"][0]["error"]):
+        assert error.endswith("password=[key removed]")
