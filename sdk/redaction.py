@@ -22,12 +22,14 @@ _SECRET = (
 _SHORT = r"(?:token|sig|signature|auth|pass|jwt)"
 _QUOTE = r"""\\?['"]"""
 _VALUE = rf"""(?:b?(?P<quote>{_QUOTE}))?(?P<secret>(?(quote)(?:(?!(?P=quote))[^\n])+|[^\s&'"]*[^\s&'",;)\]}}]))"""
+_SENTENCE = r"(?-i:[A-Z][a-z]+ [a-z]+)"
+"""As in "password: Field required", which is no password."""
 _HAS_DIGIT = r"(?=[\w.~+/=-]{0,200}\d)"
 
 _NAMED = [
     rf"(?:authorization|cookie){_QUOTE}\s?[:,]\s?{_VALUE}",
     r"""(?:authorization|cookie) ?[:=] ?(?P<secret>[^\n'"]+)""",
-    rf"{_SECRET}(?:{_QUOTE})?(?:=| = | ?: ?(?! )){_VALUE}",
+    rf"{_SECRET}(?:{_QUOTE})?(?:=| = | ?: ?(?! |{_SENTENCE})){_VALUE}",
     rf"(?:{_SECRET}|(?<![\w-])--[\w-]{{0,32}}(?:key|{_SHORT})){_QUOTE}, ?(?=b?{_QUOTE}){_VALUE}",
     rf"(?<![\w-])--[\w-]{{0,32}}(?:{_SECRET}|key|{_SHORT})[= ](?!-){_VALUE}",
     rf"(?<![a-z]){_SHORT}(?:=|{_QUOTE}: ?){_VALUE}",

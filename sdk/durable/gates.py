@@ -23,7 +23,7 @@ class Invalid(Exception):
         super().__init__(safe_text(problem))
         self.gate = gate
         self.feedback = as_text(problem)
-        """For the next attempt only. Redaction would garble "password: Field required"."""
+        """For the next attempt only. It is not stored, so it is not redacted."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ LEAKS = [
 ]
 HARMLESS = [
     "KeyError: 'order'",
+    "password: Field required; api_key: Input should be a valid string",
     "max_tokens: 100 is too large; input_tokens=5, max_output_tokens=7",
     "SyntaxError: Unexpected token: <",
     "OutcomeUnknown: Operation 'refund' with key 'order-17' may have happened",
