@@ -8,6 +8,7 @@ import msgspec
 
 from killcord.budgets.prices import Usage
 from killcord.collector.nodes import Kind, Node, Origin, Sighting
+from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE
 from killcord.wire import MAX_CALL_TOKENS
 
 _USAGE = "gen_ai.usage."
@@ -19,13 +20,8 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "vercel_operation": ("ai.operationId",),
     "run": ("killcord.run.id",),
     "call_id": ("killcord.call.id",),
-    "agent": (
-        "traceloop.association.properties.lc_agent_name",
-        "gen_ai.agent.name",
-        "agent.name",
-        "ai.telemetry.functionId",
-    ),
-    "graph_node": ("graph.node.id",),
+    "agent": AGENT_ATTRIBUTES,
+    "graph_node": (GRAPH_NODE,),
     "metadata": ("metadata",),
     "conversation": (
         "pydantic_ai.root_conversation_id",

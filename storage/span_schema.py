@@ -2,6 +2,15 @@
 
 import pyarrow as pa
 
+AGENT_ATTRIBUTES = (
+    "traceloop.association.properties.lc_agent_name",
+    "gen_ai.agent.name",
+    "agent.name",
+    "ai.telemetry.functionId",
+)
+GRAPH_NODE = "graph.node.id"
+"""Where instrumentations name an agent. Both counting and `run_tree` go by these."""
+
 TIME = pa.timestamp("us", tz="UTC")
 JSON = pa.json_()
 SHARED = pa.dictionary(pa.int32(), pa.string())

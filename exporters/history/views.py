@@ -10,9 +10,10 @@ from killcord.budgets.history import CALLS
 from killcord.exporters.history.parts import NAME
 from killcord.exporters.history.store import LocalStore, Store
 from killcord.exporters.history.tables import TABLES, Table
-from killcord.storage.span_schema import JSON, SHARED, TIME
+from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE, JSON, SHARED, TIME
 
 SCRIPT = "views.sql"
+_AGENT_NAME = "gen_ai.agent.name"
 
 _TYPES = {
     pa.string(): "VARCHAR",
@@ -63,7 +64,9 @@ def literal(text: str) -> str:
 @cache
 def definitions() -> str:
     """The views. Each reads `query(killcord_rows(TABLE))`, where `killcord_rows` gives `no_rows` or `rows`."""
-    return files(__package__).joinpath(SCRIPT).read_text().replace("$SUMS", _SUMS)
+    other_names = [key for key in (*AGENT_ATTRIBUTES, GRAPH_NODE) if key != _AGENT_NAME]
+    paths = ", ".join(literal(f'$."{key}"') for key in (_AGENT_NAME, *other_names))
+    return files(__package__).joinpath(SCRIPT).read_text().replace("$SUMS", _SUMS).replace("$AGENT_PATHS", f"[{paths}]")
 
 
 @cache

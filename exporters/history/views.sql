@@ -1,5 +1,8 @@
 CREATE OR REPLACE MACRO to_usd(nano_usd) AS nano_usd * 0.000000001;
 CREATE OR REPLACE MACRO seconds_between(earlier, later) AS (epoch_us(later) - epoch_us(earlier)) / 1e6;
+-- As the metrics have it. A run can get its dead letter before it finishes, which must not take the rate past 1.
+CREATE OR REPLACE MACRO dead_letter_rate(dead_lettered, finished) AS
+    coalesce(dead_lettered, 0) / nullif(greatest(finished, dead_lettered), 0);
 
 CREATE OR REPLACE VIEW spans AS
 SELECT
@@ -97,45 +100,67 @@ WITH each_version AS (
         avg(tokens) FILTER (state <> 'running') AS tokens_per_run,
         avg(steps) FILTER (state <> 'running') AS steps_per_run,
         avg(seconds) FILTER (state <> 'running') AS seconds_per_run,
-        avg((state = 'killed')::INTEGER) FILTER (state <> 'running') AS kill_rate,
-        avg((lettered.run_id NOTNULL)::INTEGER) FILTER (state <> 'running' OR lettered.run_id NOTNULL)
-            AS dead_letter_rate
-    FROM runs LEFT JOIN (SELECT DISTINCT run_id FROM dead_letters) AS lettered ON runs.run_id = lettered.run_id
-    GROUP BY service, version
+        avg((state = 'killed')::INTEGER) FILTER (state <> 'running') AS kill_rate
+    FROM runs GROUP BY service, version
+), rated AS (
+    SELECT one.*, dead_letter_rate(dead_lettered, finished_runs) AS dead_letter_rate
+    FROM each_version AS one LEFT JOIN (
+        SELECT service, version, count(*) AS dead_lettered FROM dead_letters WHERE first_of_run GROUP BY ALL
+    ) AS its ON one.service IS NOT DISTINCT FROM its.service AND one.version IS NOT DISTINCT FROM its.version
 )
 SELECT *, lag(COLUMNS('^(version|runs|.*_per_run|.*_rate)$')) OVER deploys AS "previous_\1"
-FROM each_version WINDOW deploys AS (PARTITION BY service ORDER BY first_seen_at, version);
+FROM rated WINDOW deploys AS (PARTITION BY service ORDER BY first_seen_at, version);
 
+-- A run's spans, in no order, each with what it inherits from the spans above it.
 -- A trace may hold several runs: a span belongs to the run named nearest above it, or to each if none is named.
-CREATE OR REPLACE MACRO run_tree(wanted) AS TABLE
-WITH RECURSIVE its_calls AS MATERIALIZED (
-    SELECT trace_id, span_id, agent, model, tokens, usd, started_at FROM calls WHERE run_id = wanted
+CREATE OR REPLACE MACRO run_spans(wanted) AS TABLE
+WITH RECURSIVE costs AS MATERIALIZED (
+    SELECT
+        trace_id, span_id, arg_min(agent, started_at) AS caller, arg_min(model, started_at) AS model,
+        count(*) AS steps, sum(tokens)::BIGINT AS tokens, sum(usd) AS usd
+    FROM calls WHERE run_id = wanted GROUP BY ALL
 ), traces AS MATERIALIZED (
     SELECT trace_id FROM run_parts WHERE run_id = wanted
-    UNION SELECT trace_id FROM its_calls
+    UNION SELECT trace_id FROM costs
     UNION SELECT trace_id FROM spans WHERE run_id = wanted
 ), found AS MATERIALIZED (
-    SELECT *, row_number() OVER (ORDER BY started_ns, ended_ns DESC, span_id) AS place FROM (
-        SELECT DISTINCT ON (trace_id, span_id) * FROM spans WHERE trace_id IN (FROM traces)
-    )
-), nodes AS MATERIALIZED (
-    SELECT child.place, parent.place AS parent, child.run_id, child.attributes ->> 'gen_ai.agent.name' AS agent
+    SELECT *, row_number() OVER (ORDER BY started_ns, ended_ns DESC, span_id) AS place
+    FROM (SELECT DISTINCT ON (trace_id, span_id) * FROM spans WHERE trace_id IN (FROM traces))
+    LEFT JOIN costs USING (trace_id, span_id)
+), edges AS MATERIALIZED (
+    SELECT
+        child.place, parent.place AS parent, child.run_id, child.caller,
+        if(child.caller ISNULL, json_extract_string(child.attributes, $AGENT_PATHS), []) AS names
     FROM found AS child LEFT JOIN found AS parent
         ON child.trace_id = parent.trace_id AND child.parent_span_id = parent.span_id AND child.place <> parent.place
+), named AS MATERIALIZED (
+    -- A name under an attribute other than gen_ai.agent.name counts only if a call was made by that agent.
+    SELECT place, parent, run_id, names[1] AS declared,
+        coalesce(caller, list_filter(names[2:], lambda name: list_contains(callers, name))[1]) AS agent
+    FROM edges, (SELECT list(DISTINCT caller) AS callers FROM costs)
 ), walk AS (
-    SELECT place, run_id, agent, [place] AS path FROM nodes WHERE parent ISNULL
+    SELECT place, run_id, declared, [place] AS path, coalesce(agent, declared) AS entered,
+        if(entered ISNULL, []::VARCHAR[], [entered]) AS agents, entered NOTNULL AS starts_agent
+    FROM named WHERE parent ISNULL
     UNION ALL
-    SELECT nodes.place, coalesce(nodes.run_id, walk.run_id), coalesce(nodes.agent, walk.agent), path || [nodes.place]
-    FROM walk JOIN nodes ON nodes.parent = walk.place WHERE len(path) < 100
-), costs AS (
     SELECT
-        trace_id, span_id, arg_min(agent, started_at) AS agent, arg_min(model, started_at) AS model,
-        count(*) AS steps, sum(tokens)::BIGINT AS tokens, sum(usd) AS usd
-    FROM its_calls GROUP BY ALL
+        named.place, coalesce(named.run_id, walk.run_id), coalesce(named.declared, walk.declared), path || [named.place],
+        coalesce(agent, nullif(named.declared, walk.declared)) AS its_agent,
+        -- An agent that is entered again from inside itself keeps its place. Another run keeps only the nearest agent.
+        CASE WHEN named.run_id IS DISTINCT FROM walk.run_id AND named.run_id NOTNULL
+                THEN list_distinct([coalesce(its_agent, agents[-1])])
+            WHEN its_agent ISNULL THEN agents
+            WHEN list_contains(agents, its_agent) THEN agents[:list_position(agents, its_agent)]
+            ELSE agents || [its_agent] END AS its_agents,
+        its_agents <> agents
+    FROM walk JOIN named ON named.parent = walk.place WHERE len(path) < 100
 )
 SELECT
+    found.* EXCLUDE (caller), path, coalesce(caller, agents[-1]) AS agent, coalesce(agents, []) AS agents, starts_agent
+FROM found LEFT JOIN walk USING (place) WHERE coalesce(walk.run_id, found.run_id, wanted) = wanted;
+
+CREATE OR REPLACE MACRO run_tree(wanted) AS TABLE
+SELECT
     row_number() OVER (ORDER BY path NULLS LAST, place) AS position, coalesce(len(path) - 1, 0) AS depth,
-    coalesce(costs.agent, walk.agent) AS agent, model, steps, tokens, usd, found.* EXCLUDE (place)
-FROM found LEFT JOIN walk USING (place) LEFT JOIN costs USING (trace_id, span_id)
-WHERE coalesce(walk.run_id, found.run_id, wanted) = wanted
-ORDER BY position;
+    agent, model, steps, tokens, usd, * EXCLUDE (place, path, agents, starts_agent, agent, model, steps, tokens, usd)
+FROM run_spans(wanted) ORDER BY position;

@@ -42,13 +42,13 @@ ServiceOption = Annotated[str | None, typer.Option(help="Only of this service.")
 def open_history(data: str) -> Iterator[DuckDBPyConnection]:
     import duckdb
 
-    from killcord.sidecar.reports.history import connect
+    from killcord.exporters.history.reader import connect
 
     if "://" not in data and not os.path.isdir(os.path.expanduser(data)):
         warn(f"There is no data folder at {data}. Name yours with --data.")
     try:
         with connect(data) as connection:
-            yield connection
+            yield connection.execute("SET enable_progress_bar = false")
     except duckdb.InterruptException:
         raise KeyboardInterrupt from None
     except duckdb.Error as error:

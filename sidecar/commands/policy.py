@@ -81,7 +81,7 @@ def suggest(
     data: HistoryOption = str(DEFAULT_DATA),
 ) -> None:
     """Print a policy whose limits are twice what completed runs needed."""
-    from killcord.sidecar.reports import suggestions
+    from killcord.exporters.history.queries import suggestions
 
     with open_history(data) as history:
         jobs = suggestions.suggest(history, nanoseconds(moment(since, "--since")), service)
@@ -108,9 +108,9 @@ def backtest(
     from rich.progress import BarColumn, TaskProgressColumn, TimeRemainingColumn
 
     from killcord.budgets.policy_file import load_policy, parse_policy
+    from killcord.exporters.history.queries import backtest as report
+    from killcord.exporters.history.queries import suggestions
     from killcord.sidecar.commands.progress import progress_bar
-    from killcord.sidecar.reports import backtest as report
-    from killcord.sidecar.reports import suggestions
 
     proposed, start = file and load_policy(file), nanoseconds(moment(since, "--since"))
     columns = ("Replaying", BarColumn(), TaskProgressColumn(), TimeRemainingColumn())

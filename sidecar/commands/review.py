@@ -38,7 +38,7 @@ def review(
     data: HistoryOption = str(DEFAULT_DATA),
 ) -> None:
     """Review the week's recurring dead letters: counts, trend, cost and an example of each."""
-    from killcord.sidecar.reports import review as report
+    from killcord.exporters.history.queries import review as report
 
     end = moment(until, "--until", datetime.now(UTC))
     with open_history(data) as history:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from killcord.exporters.history.queries import agents, waterfall
+from killcord.exporters.history.queries import runs as report
 from killcord.sidecar.commands import watch
 from killcord.sidecar.commands.common import (
     HistoryOption,
@@ -31,6 +33,7 @@ app.add_typer(runs, name="runs")
 
 State = StrEnum("State", "running completed failed killed abandoned")
 Order = StrEnum("Order", "started usd tokens steps seconds")
+_DEAD_LETTER = "dead_letter_id, reason, agent, stage, error, created_at, resolved_at, resolved_by"
 _UNITS = {"d": 86_400, "h": 3600, "m": 60}
 _CAVEATS = {
     "unreported_calls": "reported no usage, so the totals are too low",
@@ -60,13 +63,13 @@ def list_runs(
         if any(source and source.name == "COMMANDLINE" for source in sources):
             raise CommandError(f"Put the options after `killcord runs {command}`.")
         return
-    from killcord.sidecar.reports import runs as report
-
-    equal = {"state": state and state.value, "service": service, "version": version, "name": name}
+    equal: dict[str, Any] = {"state": state and state.value, "service": service, "version": version, "name": name}
     order = "started_at" if sort is Order.started else sort.value
     most = min(limit, TABLE_ROWS) if format is Format.TABLE else limit
     with open_history(data) as history:
-        found = report.listed(history, equal, parse_tags(tag), moment(since, "--since"), order, most + 1)
+        found = report.listed(
+            history, most + 1, order=order, tags=parse_tags(tag), since=moment(since, "--since"), **equal
+        )
         if format is not Format.TABLE:
             show_rows(report.COLUMNS, islice(found, most), format)
         elif shown := [
@@ -88,8 +91,6 @@ def show(
     data: HistoryOption = str(DEFAULT_DATA),
 ) -> None:
     """Show a run as a tree, with tokens, cost and time for each agent."""
-    from killcord.sidecar.reports import runs as report
-
     with open_history(data) as history:
         matches = report.find(history, run)
         if not matches:
@@ -98,11 +99,11 @@ def show(
             ids = ", ".join(match["run_id"] for match in matches)
             raise CommandError(f"Several runs match {run!r}, such as {ids}. Give more of the id.")
         (found,) = matches
-        tree = report.spans(history, found["run_id"]) if spans else iter(report.agents(history, found))
+        tree = waterfall.whole(history, found["run_id"]) if spans else iter(agents.as_tree(history, found))
         if format is Format.CSV or (spans and format is Format.JSON):
-            return show_rows(report.SPAN_COLUMNS if spans else report.AGENT_COLUMNS, tree, format)
+            return show_rows(waterfall.COLUMNS if spans else agents.COLUMNS, tree, format)
         rows = list(tree if format is Format.JSON else islice(tree, TABLE_ROWS + 1))
-        letters = report.dead_letters(history, found["run_id"])
+        letters = report.latest(history, "dead_letters", _DEAD_LETTER, found["run_id"], 10**9)[::-1]
     if format is Format.JSON:
         return show_record(found | {"agents": rows, "dead_letters": letters})
     _describe(found)

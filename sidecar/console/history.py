@@ -7,36 +7,28 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from killcord.exporters.history.queries.rows import Connection
 from killcord.exporters.history.store import HistoryError
 from killcord.sidecar.api.problems import ApiError
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 T = TypeVar("T")
-Row = dict[str, Any]
 
 _QUERIES_AT_ONCE = 3
 _IDLE_SECONDS = 120
 _SETTINGS = "SET memory_limit = '1GB'; SET temp_directory = ''"
 
 
-class Reader:
-    def __init__(self, cursor: "DuckDBPyConnection") -> None:
-        self._cursor = cursor
-
-    def rows(self, sql: str, **params: object) -> list[Row]:
-        """With times as Unix seconds and money as floats, like the rest of the API."""
-        found = self._cursor.execute(sql, params).fetchall()
-        names = [column[0] for column in self._cursor.description]
-        return [dict(zip(names, map(_plain, row), strict=True)) for row in found]
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, datetime):
-        return value.timestamp()
+def _plain(value: Any) -> Any:
+    """With times as Unix seconds and money as floats, like the rest of the API."""
+    match value:
+        case dict():
+            return {name: _plain(item) for name, item in value.items()}
+        case list():
+            return list(map(_plain, value))
+        case datetime():
+            return value.timestamp()
     return float(value) if isinstance(value, Decimal) else value
 
 
@@ -46,11 +38,11 @@ class History:
         # Threads of its own, so that slow storage cannot take those that agents' requests are answered on.
         self._threads = ThreadPoolExecutor(_QUERIES_AT_ONCE, "console")
         self._opening = threading.Lock()
-        self._connection: DuckDBPyConnection | None = None
+        self._connection: Connection | None = None
         self._idle: asyncio.TimerHandle | None = None
 
     async def read(self, work: Callable[..., T], *args: object) -> T:
-        """`work(reader, *args)`, off the event loop."""
+        """`work(connection, *args)`, off the event loop."""
         loop = asyncio.get_running_loop()
         if self._idle:
             self._idle.cancel()
@@ -63,12 +55,12 @@ class History:
         try:
             connection = self._connect()
             with connection.cursor() as cursor:
-                return work(Reader(cursor), *args)
+                return cast(T, _plain(work(cursor, *args)))
         except (duckdb.Error, HistoryError) as error:
             cause = str(error).partition("\n")[0]
             raise ApiError(503, "history_unavailable", f"History cannot be read: {cause}") from error
 
-    def _connect(self) -> "DuckDBPyConnection":
+    def _connect(self) -> Connection:
         from killcord.exporters.history.reader import connect
 
         with self._opening:

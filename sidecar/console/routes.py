@@ -10,12 +10,14 @@ from pydantic import BaseModel
 
 from killcord.budgets.books import UnknownRun
 from killcord.budgets.ledger import Ledger
+from killcord.exporters.history.queries import overview, waterfall
+from killcord.exporters.history.queries.overview import Range, Window
+from killcord.exporters.history.queries.rows import Row
 from killcord.recovery import measures, queries
 from killcord.sidecar.api.problems import ApiError
 from killcord.sidecar.api.recovery import Filter
-from killcord.sidecar.console import overview, runs, waterfall
-from killcord.sidecar.console.history import History, Row
-from killcord.sidecar.console.overview import Range, Window
+from killcord.sidecar.console import runs
+from killcord.sidecar.console.history import History
 from killcord.storage.database import SECOND, Database, Tx
 from killcord.wire import Name, SpanId, TraceId
 

@@ -82,7 +82,7 @@ const welcome = () =>
     ),
   );
 
-function fourMetrics({ window, runs, operations, recoveries, recovery }, now, deploys, service) {
+function fourMetrics({ window, runs, dead_letter_rate, operations, recoveries, recovery }, now, deploys, service) {
   const metric = (title, value, note, plot, action) =>
     h(
       "section.card.metric",
@@ -115,13 +115,13 @@ function fourMetrics({ window, runs, operations, recoveries, recovery }, now, de
   return [
     metric(
       "Dead-letter rate",
-      percent(ratio(dead, finished)),
+      percent(dead_letter_rate),
       dotted(
         `${count(dead)} of ${plural(finished, "finished run")}`,
         now?.dead_letters && h("a", { href: link("dead-letters", { service }) }, `${count(now.dead_letters)} open`),
       ),
       {
-        series: [series("Dead-letter rate", "bad-fill", runs, (row) => ratio(row.dead_lettered, row.finished))],
+        series: [series("Dead-letter rate", "bad-fill", runs, (row) => row.rate)],
         format: percent,
         least: 0.02,
       },

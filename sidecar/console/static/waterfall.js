@@ -123,7 +123,7 @@ function agentRows(runId, { agent, spans, calls, account, start, end }, color, l
         h("b.clip", agent ?? "Outside any agent"),
         account?.kill && h("span.badge.bad", "Killed"),
       ),
-      figures(calls ? count(calls.steps) : "", calls?.tokens, calls?.usd, start < Infinity ? end - start : null),
+      figures(calls ? count(calls.steps) : "", calls?.tokens, calls?.usd, calls?.seconds ?? (start < Infinity ? end - start : null)),
       lane(start, end, "extent"),
     ),
     limits.length > 0 &&

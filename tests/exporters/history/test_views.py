@@ -51,7 +51,17 @@ def shop(history, clock):
         step("b", "ticket-16", "9", "researcher", 2),
         step("c", "ticket-17", "10", "triage", 1, repeats),
         step("d", "ticket-17", "10", "researcher", 8, invents, retry=True, estimated=True),
-        dead_letter("k", now, run_id="ticket-18", version="10", agent="triage", reason="loop_detected", input="{}"),
+        dead_letter(
+            "k",
+            now,
+            run_id="ticket-18",
+            version="10",
+            service="support",
+            first_of_run=True,
+            agent="triage",
+            reason="loop_detected",
+            input="{}",
+        ),
         operation("o", now, name="refund", key="17", state="unknown"),
         operation("p", now, name="email", key="17", state="confirmed"),
     )

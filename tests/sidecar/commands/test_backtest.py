@@ -5,7 +5,7 @@ import pytest
 
 from killcord import connect, wire
 from killcord.budgets.policy_file import load_policy, parse_policy
-from killcord.sidecar.reports import backtest
+from killcord.exporters.history.queries import backtest
 from killcord.storage.database import SECOND
 from tests import otlp
 from tests.sidecar.commands.stores import killcord, query, recording

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from killcord import client, connect, wire
-from killcord.sidecar.reports import runs
+from killcord.exporters.history.queries import runs
+from killcord.exporters.history.queries.agents import as_tree
 from tests import otlp
 from tests.sidecar.commands.stores import killcord, pipeline, recording
 
@@ -44,7 +45,7 @@ def test_every_dialects_tree_has_each_agents_true_cost(data):
     assert len(found) > 5
     for run_id, costs in found:
         (run,) = runs.find(history, run_id)
-        whole, *agents = runs.agents(history, run)
+        whole, *agents = as_tree(history, run)
         assert (whole["steps"], whole["tokens"]) == (run["steps"], run["tokens"])
         assert {row["agent"]: round(row["own_usd"] * 1e9) for row in agents if row["own_usd"]} == costs
 

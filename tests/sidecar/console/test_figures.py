@@ -8,8 +8,8 @@ import pytest
 import requests
 
 import killcord
-from killcord.sidecar.console import overview, routes, runs, waterfall
-from killcord.sidecar.console.history import Reader
+from killcord.exporters.history.queries import overview, waterfall
+from killcord.sidecar.console import routes, runs
 from killcord.testing import Sidecar
 from tests import otlp, seaweed
 from tests.fleet.fleet import start_fleet
@@ -131,7 +131,7 @@ def test_a_very_long_run_has_the_same_spans_by_time_as_it_has_as_a_tree(shop, mo
     shop.until_in_history("tangled")
 
     def read(history):
-        return sorted(waterfall.page(Reader(history), "tangled", 0)["spans"], key=lambda span: span["span_id"])
+        return sorted(waterfall.page(history, "tangled", 0)["spans"], key=lambda span: span["span_id"])
 
     with killcord.connect(shop.sidecar.data) as history:
         as_tree = read(history)

@@ -3,10 +3,9 @@
 from decimal import ROUND_CEILING, Context, Decimal
 
 import yaml
-from duckdb import DuckDBPyConnection
 
 from killcord.budgets.policy_file import PolicyError, parse_policy
-from killcord.sidecar.reports.history import Row, rows
+from killcord.exporters.history.queries.rows import Connection, Row, rows
 
 HEADROOM = 2
 MOST_JOBS = 200
@@ -31,10 +30,10 @@ FROM completed GROUP BY ALL ORDER BY completed_runs DESC, service, run LIMIT {MO
 """
 
 
-def suggest(connection: DuckDBPyConnection, since_ns: int = 0, service: str | None = None) -> list[Row]:
+def suggest(connection: Connection, since_ns: int = 0, service: str | None = None) -> list[Row]:
     """For each service and run name, `HEADROOM` times the 99th percentile, rounded up to two digits."""
     found = []
-    for job in rows(connection, _USUAL, {"since": since_ns, "service": service}):
+    for job in rows(connection, _USUAL, since=since_ns, service=service):
         for name, floor in FLOORS.items():
             limit = _TWO_DIGITS_UP.plus(max(Decimal(str(job[name])) * HEADROOM, Decimal(str(floor))))
             job[name] = float(limit) if name == "usd" else int(limit)

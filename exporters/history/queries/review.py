@@ -2,10 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from duckdb import DuckDBPyConnection
-
+from killcord.exporters.history.queries.rows import Connection, Row, rows
 from killcord.recovery.letters import pattern
-from killcord.sidecar.reports.history import Row, rows
 
 PERIODS = 4
 COLUMNS = (
@@ -58,7 +56,7 @@ _ERRORS = "SELECT dead_letter_id, error FROM dead_letters WHERE dead_letter_id I
 
 
 def review(
-    connection: DuckDBPyConnection,
+    connection: Connection,
     until: datetime,
     length: timedelta,
     *,
@@ -72,7 +70,7 @@ def review(
     span = {"until": until, "length": length // timedelta(microseconds=1), "open_ended": open_ended}
     connection.execute(_LETTERS, span | {"service": service})
     connection.execute(_COSTS)
-    found = rows(connection, _PATTERNS, {"least": least, "limit": limit})
+    found = rows(connection, _PATTERNS, least=least, limit=limit)
     errors = dict(connection.execute(_ERRORS, {"ids": [row["example_id"] for row in found]}).fetchall())
     for row in found:
         row["example_error"] = error = errors.get(row["example_id"])

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, Self
 
-from killcord.sidecar.console.history import Reader, Row
+from killcord.exporters.history.queries.rows import Connection, Row, rows
 
 Range = Literal["15m", "1h", "6h", "24h", "7d", "30d"]
 
@@ -36,12 +36,13 @@ def _within(view: str, time: str) -> str:
 
 
 _RUNS = f"""
-    SELECT bucket, coalesce(finished, 0) AS finished, coalesce(dead_lettered, 0) AS dead_lettered
+    SELECT bucket, coalesce(sum(COLUMNS('^(finished|dead_lettered)$')), 0),
+        dead_letter_rate(sum(dead_lettered), sum(finished)) AS rate
     FROM (SELECT bucket, count(*) AS finished FROM {_within("runs", "ended_at")} WHERE state <> 'running' GROUP BY ALL)
     FULL JOIN (
         SELECT bucket, count(*) AS dead_lettered FROM {_within("dead_letters", "created_at")}
         WHERE first_of_run GROUP BY ALL
-    ) USING (bucket)
+    ) USING (bucket) GROUP BY ROLLUP (bucket)
 """
 _OPERATIONS = f"""
     SELECT bucket, count(*) AS operations, sum(attempts) AS attempts, sum(duplicates) AS duplicates,
@@ -69,45 +70,34 @@ _BY_AGENT = f"""
     FROM cells JOIN ranked ON cells.agent IS NOT DISTINCT FROM ranked.agent
     GROUP BY place, ROLLUP (bucket) ORDER BY place, bucket NULLS FIRST
 """
-# The `versions` view joins every run to its dead letters, at three times the cost. This divides as the metric does.
 _VERSIONS = f"""
-    WITH each_version AS (
-        SELECT service, version, min(started_at) AS "at", count(*) AS runs,
-            count(*) FILTER (state <> 'running') AS finished,
-            avg(nano_usd) FILTER (state <> 'running') / 1e9 AS usd_per_run
-        FROM runs GROUP BY ALL
-    ), rated AS (
-        SELECT one.*, coalesce(lettered, 0) / nullif(finished, 0) AS dead_letter_rate
-        FROM each_version AS one LEFT JOIN (
-            SELECT service, version, count(*) AS lettered FROM dead_letters WHERE first_of_run GROUP BY ALL
-        ) AS its ON one.service IS NOT DISTINCT FROM its.service AND one.version IS NOT DISTINCT FROM its.version
-    )
-    SELECT *, lead("at") OVER deploys ISNULL AS latest,
-        lag(COLUMNS('^(version|runs|usd_per_run|dead_letter_rate)$')) OVER deploys AS "previous_\\1"
-    FROM rated WINDOW deploys AS (PARTITION BY service ORDER BY "at", version)
-    ORDER BY "at" DESC LIMIT {MAX_VERSIONS}
+    SELECT service, version, first_seen_at AS "at", COLUMNS('^(previous_)?(runs|usd_per_run|dead_letter_rate)$'),
+        previous_version,
+        lead(first_seen_at) OVER (PARTITION BY service ORDER BY first_seen_at, version) ISNULL AS latest
+    FROM versions ORDER BY "at" DESC LIMIT {MAX_VERSIONS}
 """
 
 
-def metrics(history: Reader, window: Window, service: str | None) -> Row:
+def metrics(history: Connection, window: Window, service: str | None) -> Row:
     """Each list has a row for each bucket in which something happened."""
     runs, operations, recoveries = (
-        history.rows(sql, start=window.start, step=window.step, service=service)
+        rows(history, sql, start=window.start, step=window.step, service=service)
         for sql in (_RUNS, _OPERATIONS, _RECOVERIES)
     )
     return {
         "window": window._asdict(),
-        "runs": runs,
+        "runs": [row for row in runs if row["bucket"] is not None],
+        "dead_letter_rate": next(row["rate"] for row in runs if row["bucket"] is None),
         "operations": operations,
         "recoveries": [row for row in recoveries if row["bucket"] is not None],
         "recovery": next(row for row in recoveries if row["bucket"] is None),
     }
 
 
-def spend(history: Reader, window: Window, service: str | None) -> Row:
+def spend(history: Connection, window: Window, service: str | None) -> Row:
     """The agents that cost most, then one entry for all the `others`."""
     agents: list[Row] = []
-    for row in history.rows(_BY_AGENT, start=window.start, step=window.step, service=service):
+    for row in rows(history, _BY_AGENT, start=window.start, step=window.step, service=service):
         if row["bucket"] is not None:
             agents[-1]["by_bucket"][row["bucket"]] = row["usd"]
         else:
@@ -116,5 +106,5 @@ def spend(history: Reader, window: Window, service: str | None) -> Row:
     return {"window": window._asdict(), "agents": agents}
 
 
-def versions(history: Reader) -> Row:
-    return {"versions": history.rows(_VERSIONS)}
+def versions(history: Connection) -> Row:
+    return {"versions": rows(history, _VERSIONS)}

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from duckdb import DuckDBPyConnection
-
 from killcord.budgets import backtest
 from killcord.budgets.backtest import PastRun
 from killcord.budgets.dimensions import NANO
 from killcord.budgets.history import Call
 from killcord.budgets.policy import Policy
-from killcord.sidecar.reports.history import Row
+from killcord.exporters.history.queries.rows import Connection, Row
 
 KILL_COLUMNS = (
     *("run_id", "name", "service", "state", "started_at", "stops", "agent", "budget", "reason", "limit", "used"),
@@ -50,7 +48,7 @@ SELECT * FROM (
 
 
 def run(
-    connection: DuckDBPyConnection,
+    connection: Connection,
     policy: Policy,
     since_ns: int = 0,
     service: str | None = None,
@@ -91,7 +89,7 @@ def run(
 
 
 def _history(
-    connection: DuckDBPyConnection, runs: list[PastRun], progress: Callable[[int, int], None]
+    connection: Connection, runs: list[PastRun], progress: Callable[[int, int], None]
 ) -> Iterator[tuple[int, PastRun, Call | None]]:
     done, total = 0, sum(past.steps + 1 for past in runs)
     result = connection.execute(_EVENTS)

@@ -1,0 +1,1 @@
+"""The queries of history that the console and the commands share."""

@@ -1,0 +1,68 @@
+"""Runs from history: a list, one run, and what it did."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from killcord.exporters.history.queries.rows import Connection, Row, rows, stream
+
+COLUMNS = (
+    *("run_id", "name", "service", "version", "state", "started_at", "ended_at", "seconds", "steps", "tokens", "usd"),
+    *("tool_calls", "retries", "kill_reason", "kill_budget", "kill_message", "shadow_kill_reason", "error", "tags"),
+    *("trace_id", "guarded", "unreported_calls", "estimated_calls", "unpriced_calls"),
+)
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM runs"
+_CONDITIONS = {
+    "since": "started_at >= $since",
+    "search": "(trace_id = $search OR tenant = $search OR contains(run_id, $search) "
+    "OR contains(lower(name), lower($search)))",
+    "finished": "(state <> 'running') = $finished",
+    "after": "(epoch_us(started_at), $after_id) < ($after, run_id)",
+}
+
+
+def listed(
+    history: Connection,
+    limit: int,
+    *,
+    order: str = "started_at",
+    tags: Mapping[str, str] | None = None,
+    since: datetime | None = None,
+    search: str | None = None,
+    finished: bool | None = None,
+    after: tuple[int, str] | None = None,
+    **equal: str | None,
+) -> Iterator[Row]:
+    """`order` and the keys of `equal` are columns, and the largest comes first.
+
+    `after` is the last run of the page before: its start in microseconds, and its id.
+    """
+    given: dict[str, Any] = {"since": since, "search": search, "finished": finished, "after": after and after[0]}
+    params = {name: value for name, value in (given | equal).items() if value is not None}
+    conditions = [_CONDITIONS.get(name, f"coalesce({name}, '') = ${name}") for name in params]
+    params |= {"after_id": after[1]} if after else {}
+    for number, (name, value) in enumerate((tags or {}).items()):
+        conditions.append(f"tags[$tag{number}] = $value{number}")
+        params |= {f"tag{number}": name, f"value{number}": value}
+    ordered = f"ORDER BY {order} DESC, run_id"
+    # Choosing by a few columns, and reading the rest only for those runs, costs a fraction of one pass for both.
+    chosen = f"SELECT run_id, started_at FROM runs WHERE {' AND '.join(conditions) or 'true'} {ordered} LIMIT $limit"
+    return stream(
+        history, f"{_SELECT} SEMI JOIN ({chosen}) USING (run_id, started_at) {ordered}", **params, limit=limit
+    )
+
+
+def get(history: Connection, run_id: str) -> list[Row]:
+    return rows(history, f"{_SELECT} WHERE run_id = $id", id=run_id)
+
+
+def find(history: Connection, wanted: str) -> list[Row]:
+    """The run with this id or, failing that, a few whose id or trace id starts so."""
+    alike = f"{_SELECT} WHERE starts_with(run_id, $id) OR starts_with(trace_id, $id) ORDER BY run_id LIMIT 5"
+    return get(history, wanted) or rows(history, alike, id=wanted)
+
+
+def latest(history: Connection, view: str, columns: str, run_id: str, most: int) -> list[Row]:
+    """A run's latest rows of a view, such as its dead letters. The newest first."""
+    query = f"SELECT {columns} FROM {view} WHERE run_id = $id ORDER BY received_at DESC LIMIT $most"
+    return rows(history, query, id=run_id, most=most)

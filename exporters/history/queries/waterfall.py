@@ -1,0 +1,48 @@
+"""One run's spans: whole, a page at a time, or one with all its details."""
+
+from collections.abc import Iterator
+
+from msgspec import Raw
+
+from killcord.exporters.history.queries import agents
+from killcord.exporters.history.queries.rows import Connection, Row, rows, stream
+
+PAGE = 300
+MAX_AGENTS = 200
+MAX_TEXT = 300
+MAX_STEPS_AS_TREE = 5000
+COLUMNS = (
+    *("depth", "name", "agent", "model", "tokens", "usd", "seconds", "status", "status_message", "started_at"),
+    *("trace_id", "span_id"),
+)
+
+_SHOWN = f"""
+    trace_id, span_id, parent_span_id, left(name, {MAX_TEXT}) AS name, agent, model, tokens, usd,
+    epoch_us(started_at) / 1e6 AS started_at, greatest(seconds, 0) AS seconds, status = 'error' AS failed
+"""
+_AS_TREE = f"SELECT {_SHOWN} FROM run_spans($id) ORDER BY path NULLS LAST, place LIMIT {PAGE + 1} OFFSET $offset"
+_BY_TIME = f"SELECT {_SHOWN} FROM run_spans($id) ORDER BY place LIMIT {PAGE + 1} OFFSET $offset"
+_SPAN = """
+    SELECT name, service, version, scope, started_at, seconds, status, status_message, attributes,
+        events::JSON AS events
+    FROM spans WHERE started_at BETWEEN to_timestamp($at - 1) AND to_timestamp($at + 1)
+        AND trace_id = $trace_id AND span_id = $span_id LIMIT 1
+"""
+
+
+def page(history: Connection, run_id: str, offset: int) -> Row:
+    totals = agents.by_name(history, run_id)
+    is_long = sum(agent["steps"] for agent in totals) > MAX_STEPS_AS_TREE
+    spans = rows(history, _BY_TIME if is_long else _AS_TREE, id=run_id, offset=offset)
+    return {"agents": totals[:MAX_AGENTS], "spans": spans[:PAGE], "next": offset + PAGE if len(spans) > PAGE else None}
+
+
+def whole(history: Connection, run_id: str) -> Iterator[Row]:
+    return stream(history, f"SELECT {', '.join(COLUMNS)} FROM run_tree($id) ORDER BY position", id=run_id)
+
+
+def span(history: Connection, trace_id: str, span_id: str, started_at: float) -> Row | None:
+    """Its time spares the search nearly all of history."""
+    for row in rows(history, _SPAN, trace_id=trace_id, span_id=span_id, at=started_at):
+        return row | {name: Raw(row[name] or "null") for name in ("attributes", "events")}
+    return None
