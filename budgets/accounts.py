@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from killcord import wire
-from killcord.budgets.dimensions import Limits
 from killcord.budgets.history import RunRecord
+from killcord.budgets.policy.dimensions import Limits
+from killcord.protocol import budget_api
 from killcord.storage.database import HOUR, SECOND
 from killcord.storage.expiry import RESEND_WINDOW
 
@@ -32,7 +32,7 @@ class Spend(msgspec.Struct, array_like=True, gc=False):
 
 
 class Kill(msgspec.Struct, array_like=True, gc=False):
-    reason: wire.Reason
+    reason: budget_api.Reason
     message: str
     budget: str
     at_ns: int
@@ -43,9 +43,9 @@ class Kill(msgspec.Struct, array_like=True, gc=False):
     account: str | None = None
     """The shared account that ran out, to which a top-up then goes."""
 
-    def to_wire(self) -> wire.Kill:
+    def to_wire(self) -> budget_api.Kill:
         fields = {name: getattr(self, name) for name in ("reason", "message", "budget", "agent", "by", "limit", "used")}
-        return wire.Kill(at=self.at_ns / SECOND, **fields)
+        return budget_api.Kill(at=self.at_ns / SECOND, **fields)
 
 
 class Ending(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from pydantic import Field
 
-from killcord import wire
 from killcord.budgets import holds, status
 from killcord.budgets.accounts import Meter, Run, Spend
 from killcord.budgets.books import Books
 from killcord.budgets.bounds import Bound
-from killcord.budgets.dimensions import DIMENSIONS, SPEND
 from killcord.budgets.history import Call
 from killcord.budgets.holds import Hold, Stage
 from killcord.budgets.lifecycle import first_time, take_up
-from killcord.budgets.prices import Rates, Usage
+from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
+from killcord.budgets.policy.prices import Rates, Usage
 from killcord.errors import Conflict
+from killcord.protocol import budget_api
 from killcord.storage.database import SECOND
 
 FREED = "freed"
@@ -29,7 +29,7 @@ class UnknownCall(Exception):
         super().__init__(f"The run has no call {call_id!r}. It was never reserved, or it was settled long ago.")
 
 
-class Wait(wire.Decision):
+class Wait(budget_api.Decision):
     account: str = Field(exclude=True)
     """Names what is full, so that those who wait for the same thing can queue."""
 
@@ -38,12 +38,12 @@ class Wait(wire.Decision):
 class _WorstCase:
     """The most that a request can use, by the cap on each of its choices."""
 
-    request: wire.Reserve
+    request: budget_api.Reserve
     fixed_pico: int
     pico_per_output: int
 
     @classmethod
-    def of(cls, request: wire.Reserve, rates: Rates) -> "_WorstCase":
+    def of(cls, request: budget_api.Reserve, rates: Rates) -> "_WorstCase":
         if request.usd is not None:
             return cls(request, _USD.inward(request.usd) * 1000, 0)
         tier = rates.tier(request.input_tokens)
@@ -66,7 +66,7 @@ class _WorstCase:
         return self.request.max_output_tokens if getattr(self.at(0), dimension) <= left else -1
 
 
-def reserve(books: Books, request: wire.Reserve) -> wire.Decision:
+def reserve(books: Books, request: budget_api.Reserve) -> budget_api.Decision:
     now, agents = books.now, request.agents
     run, by = books.run(request.run_id), agents[-1] if agents else None
     take_up(books, run, agents)
@@ -134,7 +134,7 @@ def _fit(books: Books, run: Run, spending: list[Bound], worst: _WorstCase, by: s
     return cap, capped_by
 
 
-def _estimate(request: wire.Reserve, run: Run, spend: Spend, rates: Rates, now: int) -> Call:
+def _estimate(request: budget_api.Reserve, run: Run, spend: Spend, rates: Rates, now: int) -> Call:
     return Call(
         id=request.id,
         received_ns=now,
@@ -200,7 +200,7 @@ def _use_tool(books: Books, run: Run, agents: list[str], bounds: list[Bound], fi
             meter.repeat("tool", fingerprint)
 
 
-def settle(books: Books, request: wire.Settle) -> wire.Decision:
+def settle(books: Books, request: budget_api.Settle) -> budget_api.Decision:
     run = books.run(request.run_id)
     hold = holds.get(books.tx, request.id)
     if hold is None or hold.call.run_id != run.id:
@@ -226,7 +226,7 @@ def settle(books: Books, request: wire.Settle) -> wire.Decision:
     return status.decision(run, agents, bounds, books.now, nano_usd=0 if call.deleted else call.nano_usd)
 
 
-def _settled(books: Books, hold: Hold, request: wire.Settle, known: bool) -> Call:
+def _settled(books: Books, hold: Hold, request: budget_api.Settle, known: bool) -> Call:
     call = replace(
         hold.call,
         model=request.model or hold.call.model,
@@ -271,7 +271,7 @@ def close(books: Books, run: Run, hold: Hold, call: Call | None) -> None:
     holds.put(books.tx, hold)
 
 
-def charge(books: Books, request: wire.Charge) -> wire.Decision:
+def charge(books: Books, request: budget_api.Charge) -> budget_api.Decision:
     run, agents, now = books.run(request.run_id), request.agents, books.now
     take_up(books, run, agents)
     bounds, by = books.bounds(run, agents), agents[-1] if agents else None
@@ -281,7 +281,7 @@ def charge(books: Books, request: wire.Charge) -> wire.Decision:
     if not run.kill_for(agents) and first_time(books.tx, run, request.id, remember=False):
         refusing = (b for b in bounds if not b.shadow and _refuses(b, "tool", fingerprint, dimension))
         if request.optional and (bound := next(refusing, None)):
-            return wire.Decision(decision="kill", kill=bound.kill(bound.outer or run, now, by).to_wire())
+            return budget_api.Decision(decision="kill", kill=bound.kill(bound.outer or run, now, by).to_wire())
         if request.kind == "tool_call":
             _use_tool(books, run, agents, bounds, fingerprint)
         else:

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from killcord import wire
 from killcord.budgets import explain
 from killcord.budgets.accounts import Run, Spend
 from killcord.budgets.books import Books
-from killcord.budgets.dimensions import NANO, SPEND
 from killcord.budgets.history import Call
 from killcord.budgets.ledger import Ledger
-from killcord.budgets.policy import BUILT_IN, Policy
-from killcord.budgets.prices import Prices, Rates, Usage
+from killcord.budgets.policy.dimensions import NANO, SPEND
+from killcord.budgets.policy.model import BUILT_IN, Policy
+from killcord.budgets.policy.prices import Prices, Rates, Usage
 from killcord.budgets.scratch import scratch_database
 from killcord.budgets.telemetry import Activity
+from killcord.protocol import budget_api
 from killcord.storage.database import Tx
 
 STRETCH = 2000
@@ -43,9 +43,9 @@ class PastRun(msgspec.Struct, gc=False):
     retries: int
 
     # What the replay finds, and where it has got to.
-    kill: wire.Kill | None = None
+    kill: budget_api.Kill | None = None
     """Of the run or, failing that, the first of an agent in it."""
-    shadow_kill: wire.Kill | None = None
+    shadow_kill: budget_api.Kill | None = None
     spent: Spend = msgspec.field(default_factory=Spend)
     """By every call, saved or not."""
     saved: Spend = msgspec.field(default_factory=Spend)
@@ -159,7 +159,7 @@ class _Replayer:
         """A guarded run is stopped at its deadline, and is refused the call that would put it over."""
         at, run, call, tool_calls, retries = event
         ledger, key = self._ledger, run.key
-        opening, ending = wire.OpenRun(id=key, name=run.name or key), wire.EndRun(run_id=key)
+        opening, ending = budget_api.OpenRun(id=key, name=run.name or key), budget_api.EndRun(run_id=key)
         if not run.opened:
             tx.now, run.opened = run.started_ns + run.timed_ns, True
             ledger.observe(tx, _activities([Event(tx.now, run, None, 0, 0)]))
@@ -172,7 +172,7 @@ class _Replayer:
         if run.ended or tx.now < at:
             self._heed(tx, run, ledger.open_run(tx, opening))
         for _ in range(retries):
-            retry = wire.Charge(id=next(self._ids), run_id=key, kind="retry")
+            retry = budget_api.Charge(id=next(self._ids), run_id=key, kind="retry")
             if not self._heed(tx, run, ledger.charge(tx, retry)):
                 break
         if _prevented(event):
@@ -187,17 +187,17 @@ class _Replayer:
             self._heed(tx, run, ledger.end_run(tx, ending))
 
     def _make(self, tx: Tx, run: PastRun, call: Call) -> None:
-        usage = wire.TokenUsage(input_tokens=call.input_tokens or 0, output_tokens=call.output_tokens or 0)
+        usage = budget_api.TokenUsage(input_tokens=call.input_tokens or 0, output_tokens=call.output_tokens or 0)
         same = {"id": next(self._ids), "run_id": run.key, "usd": min((call.nano_usd or 0) / NANO, 10**9)}
         needs = {"input_tokens": usage.input_tokens, "max_output_tokens": usage.output_tokens}
-        request = wire.Reserve.model_validate(same | needs | {"agents": call.agents})
+        request = budget_api.Reserve.model_validate(same | needs | {"agents": call.agents})
         if self._heed(tx, run, self._ledger.reserve(tx, request)):
-            self._heed(tx, run, self._ledger.settle(tx, wire.Settle.model_validate(same | {"usage": usage})))
+            self._heed(tx, run, self._ledger.settle(tx, budget_api.Settle.model_validate(same | {"usage": usage})))
         else:
             _save(run, call)
 
     @staticmethod
-    def _heed(tx: Tx, run: PastRun, decision: wire.Decision) -> bool:
+    def _heed(tx: Tx, run: PastRun, decision: budget_api.Decision) -> bool:
         if decision.kill:
             _note(run, decision.kill, tx.now)
         elif decision.remaining.seconds is not None and run.deadline_ns is None:
@@ -205,7 +205,7 @@ class _Replayer:
         return decision.kill is None
 
 
-def _note(run: PastRun, kill: wire.Kill, now: int) -> None:
+def _note(run: PastRun, kill: budget_api.Kill, now: int) -> None:
     if kill.agent:
         run.kill = run.kill or kill
     elif run.stopped_ns is None:

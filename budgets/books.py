@@ -10,11 +10,11 @@ from killcord.budgets import archiving, bounds, history
 from killcord.budgets.accounts import Kill, Outer, Run, SharedAccount, Spend, decode_run
 from killcord.budgets.archiving import RESUMABLE_FOR
 from killcord.budgets.bounds import Bound
-from killcord.budgets.dimensions import SPEND
 from killcord.budgets.history import Call
 from killcord.budgets.holds import Hold
 from killcord.budgets.observer import RunObserver
-from killcord.budgets.policy import FOREVER, Budget, Plan, Policy
+from killcord.budgets.policy.dimensions import SPEND
+from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
 from killcord.budgets.tally import Tally
 from killcord.storage import outbox
 from killcord.storage.database import DAY, HOUR, MINUTE, Lock, Tx, replacing

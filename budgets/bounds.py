@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import msgspec
 
 from killcord.budgets.accounts import Account, Kill, Meter, Run, SharedAccount
-from killcord.budgets.dimensions import DIMENSIONS, Limits
-from killcord.budgets.policy import Budget, Plan
+from killcord.budgets.policy.dimensions import DIMENSIONS, Limits
+from killcord.budgets.policy.model import Budget, Plan
 
 
 class Bound(msgspec.Struct, gc=False):

@@ -5,8 +5,8 @@ from typing import Any
 from killcord.budgets import bounds
 from killcord.budgets.accounts import Run, SharedAccount
 from killcord.budgets.books import Books
-from killcord.budgets.dimensions import DIMENSIONS, describe
-from killcord.budgets.policy import Policy
+from killcord.budgets.policy.dimensions import DIMENSIONS, describe
+from killcord.budgets.policy.model import Policy
 from killcord.budgets.scratch import scratch_database
 from killcord.storage.database import Tx
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from killcord.budgets.dimensions import SPEND
-from killcord.budgets.policy import Policy
+from killcord.budgets.policy.dimensions import SPEND
+from killcord.budgets.policy.model import Policy
 from killcord.storage.database import Tx
 
 

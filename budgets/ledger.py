@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from killcord import wire
 from killcord.budgets import admission, lifecycle, metered, status, sweep, telemetry
 from killcord.budgets.accounts import Kill
 from killcord.budgets.books import Books
 from killcord.budgets.gauges import Gauges, gauges
 from killcord.budgets.observer import RunObserver
-from killcord.budgets.policy import Policy
+from killcord.budgets.policy.model import Policy
+from killcord.protocol import budget_api
 from killcord.storage import sweeping
 from killcord.storage.database import Database, Tx
 
@@ -22,31 +22,31 @@ class Ledger:
     def _books(self, tx: Tx) -> Books:
         return Books(tx, self.policy, self._observers)
 
-    def open_run(self, tx: Tx, request: wire.OpenRun) -> wire.Decision:
+    def open_run(self, tx: Tx, request: budget_api.OpenRun) -> budget_api.Decision:
         return lifecycle.open_run(self._books(tx), request)
 
-    def end_run(self, tx: Tx, request: wire.EndRun) -> wire.Decision:
+    def end_run(self, tx: Tx, request: budget_api.EndRun) -> budget_api.Decision:
         return lifecycle.end_run(self._books(tx), request)
 
-    def open_agent(self, tx: Tx, request: wire.OpenAgent) -> wire.Decision:
+    def open_agent(self, tx: Tx, request: budget_api.OpenAgent) -> budget_api.Decision:
         return lifecycle.open_agent(self._books(tx), request)
 
-    def end_agent(self, tx: Tx, request: wire.EndAgent) -> wire.Decision:
+    def end_agent(self, tx: Tx, request: budget_api.EndAgent) -> budget_api.Decision:
         return lifecycle.end_agent(self._books(tx), request)
 
-    def reserve(self, tx: Tx, request: wire.Reserve) -> wire.Decision:
+    def reserve(self, tx: Tx, request: budget_api.Reserve) -> budget_api.Decision:
         return admission.reserve(self._books(tx), request)
 
-    def settle(self, tx: Tx, request: wire.Settle) -> wire.Decision:
+    def settle(self, tx: Tx, request: budget_api.Settle) -> budget_api.Decision:
         return admission.settle(self._books(tx), request)
 
-    def charge(self, tx: Tx, request: wire.Charge) -> wire.Decision:
+    def charge(self, tx: Tx, request: budget_api.Charge) -> budget_api.Decision:
         return admission.charge(self._books(tx), request)
 
-    def kill(self, tx: Tx, request: wire.KillRun) -> wire.RunStatus:
+    def kill(self, tx: Tx, request: budget_api.KillRun) -> budget_api.RunStatus:
         return lifecycle.kill_run(self._books(tx), request)
 
-    def top_up(self, tx: Tx, request: wire.TopUp) -> wire.RunStatus:
+    def top_up(self, tx: Tx, request: budget_api.TopUp) -> budget_api.RunStatus:
         return lifecycle.top_up(self._books(tx), request)
 
     def release(self, tx: Tx, run_id: str) -> None:
@@ -66,16 +66,16 @@ class Ledger:
             partial(sweeping.sweep, db, "runs", "due_ns", lambda tx, ids: sweep.check_runs(self._books(tx), ids)),
         ]
 
-    def status(self, tx: Tx, run_id: str) -> wire.RunStatus | None:
+    def status(self, tx: Tx, run_id: str) -> budget_api.RunStatus | None:
         return next(iter(self.statuses(tx, [run_id])), None)
 
-    def statuses(self, tx: Tx, run_ids: Sequence[str]) -> list[wire.RunStatus]:
+    def statuses(self, tx: Tx, run_ids: Sequence[str]) -> list[budget_api.RunStatus]:
         """Of those that the ledger still has, in the order given."""
         books = Books(tx, self.policy, lock=False)
         books.load(run_ids)
         return [status.run_status(books, books.runs[run_id]) for run_id in run_ids if run_id in books.runs]
 
-    def live(self, tx: Tx, most: int) -> list[wire.RunStatus]:
+    def live(self, tx: Tx, most: int) -> list[budget_api.RunStatus]:
         """The runs that are running now, the newest first."""
         rows = tx.rows("SELECT id FROM runs WHERE due_ns IS NOT NULL ORDER BY received_ns DESC LIMIT ?", (most,))
         return self.statuses(tx, [run_id for (run_id,) in rows])

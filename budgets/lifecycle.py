@@ -2,12 +2,12 @@
 
 import json
 
-from killcord import wire
 from killcord.budgets import bounds, metered, status
 from killcord.budgets.accounts import Kill, Meter, Run
 from killcord.budgets.books import KILLS, Books
-from killcord.budgets.dimensions import SPEND, Limits, from_wire
+from killcord.budgets.policy.dimensions import SPEND, Limits, from_wire
 from killcord.errors import Conflict
+from killcord.protocol import budget_api
 from killcord.storage.database import DAY, Tx
 
 MAX_DEPTH = 16
@@ -41,7 +41,7 @@ def take_up(books: Books, run: Run, agents: list[str]) -> None:
         meter.guarded = True
 
 
-def open_run(books: Books, request: wire.OpenRun) -> wire.Decision:
+def open_run(books: Books, request: budget_api.OpenRun) -> budget_api.Decision:
     books.load({request.id, request.outer_run_id or request.id})
     run = books.runs.get(request.id) or books.create(request.id, books.now)
     outer = books.runs.get(request.outer_run_id or "")
@@ -86,7 +86,7 @@ def _tighten(meter: Meter, limits: Limits, standing: Limits) -> None:
             meter.limits[dimension] = limit
 
 
-def end_run(books: Books, request: wire.EndRun) -> wire.Decision:
+def end_run(books: Books, request: budget_api.EndRun) -> budget_api.Decision:
     run = books.run(request.run_id)
     run.active_ns = books.now
     books.enforce(run, (bound for bound in books.bounds(run) if bound.dimension == "seconds"), request.agent)
@@ -95,7 +95,7 @@ def end_run(books: Books, request: wire.EndRun) -> wire.Decision:
     return _decide(books, run, [])
 
 
-def open_agent(books: Books, request: wire.OpenAgent) -> wire.Decision:
+def open_agent(books: Books, request: budget_api.OpenAgent) -> budget_api.Decision:
     run = books.run(request.run_id)
     take_up(books, run, request.agents)
     meter = run.agent(request.agents[-1])
@@ -106,7 +106,7 @@ def open_agent(books: Books, request: wire.OpenAgent) -> wire.Decision:
     return _decide(books, run, request.agents)
 
 
-def end_agent(books: Books, request: wire.EndAgent) -> wire.Decision:
+def end_agent(books: Books, request: budget_api.EndAgent) -> budget_api.Decision:
     run = books.run(request.run_id)
     meter = run.agent(request.agents[-1])
     if request.entry in meter.entries:
@@ -116,7 +116,7 @@ def end_agent(books: Books, request: wire.EndAgent) -> wire.Decision:
     return _decide(books, run, request.agents)
 
 
-def _decide(books: Books, run: Run, agents: list[str]) -> wire.Decision:
+def _decide(books: Books, run: Run, agents: list[str]) -> budget_api.Decision:
     by = agents[-1] if agents else None
     found = books.bounds(run, agents, books.shared(run, agents, books.now))
     # A shared account that other runs have overdrawn stops this one at its next call, not for opening or ending.
@@ -125,21 +125,21 @@ def _decide(books: Books, run: Run, agents: list[str]) -> wire.Decision:
     return status.decision(run, agents, found, books.now)
 
 
-def kill_run(books: Books, request: wire.KillRun) -> wire.RunStatus:
+def kill_run(books: Books, request: budget_api.KillRun) -> budget_api.RunStatus:
     run = books.run(request.run_id)
     # A run with a name of its own can be resumed, so its kill means something even between two attempts.
     if not (run.running or run.resumable or run.meter.kill):
         raise NotApplicable(f"Run {run.id!r} has already ended ({run.state}), so there is nothing to kill.")
     run.active_ns = books.now
     message = f"Run {run.name or run.id!r} was killed by {request.by}" + (f": {request.note}" if request.note else ".")
-    books.kill(run, Kill(wire.Reason.OPERATOR, message, "operator", books.now, by=request.by))
+    books.kill(run, Kill(budget_api.Reason.OPERATOR, message, "operator", books.now, by=request.by))
     # Reading the status locks accounts, which must come before the dead letter that saving files.
     killed = status.run_status(books, run)
     books.save()
     return killed
 
 
-def top_up(books: Books, request: wire.TopUp) -> wire.RunStatus:
+def top_up(books: Books, request: budget_api.TopUp) -> budget_api.RunStatus:
     """Lift the kills and add to the limits. A run that is still over one is killed again when it next spends."""
     run = books.run(request.run_id)
     if request.agent and request.agent not in run.agents:

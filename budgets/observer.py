@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from killcord.budgets.history import RunRecord
+from killcord.protocol.budget_api import Kill
 from killcord.storage.database import Tx
-from killcord.wire import Kill
 
 
 class RunObserver(Protocol):

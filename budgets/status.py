@@ -1,11 +1,11 @@
 """The ledger's state as the wire models give it."""
 
-from killcord import wire
 from killcord.budgets import bounds as rules
 from killcord.budgets.accounts import Meter, Run
 from killcord.budgets.books import Books
 from killcord.budgets.bounds import Bound
-from killcord.budgets.dimensions import DIMENSIONS, NANO, to_wire
+from killcord.budgets.policy.dimensions import DIMENSIONS, NANO, to_wire
+from killcord.protocol import budget_api
 
 
 def decision(
@@ -16,10 +16,10 @@ def decision(
     *,
     output_cap: int | None = None,
     nano_usd: int | None = None,
-) -> wire.Decision:
+) -> budget_api.Decision:
     kill = run.kill_for(agents)
     left = [(bound, bound.left(now)) for bound in bounds if not bound.shadow and bound.dimension != "repeats"]
-    return wire.Decision(
+    return budget_api.Decision(
         decision="kill" if kill else "continue",
         kill=kill.to_wire() if kill else None,
         remaining=to_wire(rules.tightest(left)),
@@ -29,20 +29,20 @@ def decision(
     )
 
 
-def run_status(books: Books, run: Run) -> wire.RunStatus:
+def run_status(books: Books, run: Run) -> budget_api.RunStatus:
     now, kill, held = books.now, run.meter.kill, run.meter.held
     own = [bound for bound in books.bounds(run) if not bound.outer]
     shared = books.bounds(run, shared=books.shared(run, (), now))
     agents = {}
     for name, meter in run.agents.items():
         found = rules.of_agent(run, books.plan(run), name)
-        agents[name] = wire.AgentStatus(
+        agents[name] = budget_api.AgentStatus(
             used=_used(meter, now),
             limits=_limits(found),
             remaining=_remaining(found, now),
             kill=meter.kill.to_wire() if meter.kill else None,
         )
-    return wire.RunStatus.model_validate(
+    return budget_api.RunStatus.model_validate(
         {
             "id": run.id,
             "name": run.name,
@@ -59,7 +59,7 @@ def run_status(books: Books, run: Run) -> wire.RunStatus:
             "started_at": run.started_ns / NANO,
             "ended_at": None if run.running or run.ended_ns is None else run.ended_ns / NANO,
             "used": _used(run.meter, now),
-            "held": wire.Used(steps=held.steps, tokens=held.tokens, usd=held.usd / NANO),
+            "held": budget_api.Used(steps=held.steps, tokens=held.tokens, usd=held.usd / NANO),
             "limits": _limits(own),
             "remaining": _remaining(shared, now),
             "unreported_calls": run.unreported_calls,
@@ -70,14 +70,14 @@ def run_status(books: Books, run: Run) -> wire.RunStatus:
     )
 
 
-def _used(meter: Meter, now: int) -> wire.Used:
-    readings = {name: DIMENSIONS[name].outward(meter.reading(name, now)) for name in wire.Used.model_fields}
-    return wire.Used.model_validate(readings)
+def _used(meter: Meter, now: int) -> budget_api.Used:
+    readings = {name: DIMENSIONS[name].outward(meter.reading(name, now)) for name in budget_api.Used.model_fields}
+    return budget_api.Used.model_validate(readings)
 
 
-def _limits(bounds: list[Bound]) -> wire.Limits:
+def _limits(bounds: list[Bound]) -> budget_api.Limits:
     return to_wire(rules.tightest((bound, bound.limit) for bound in bounds))
 
 
-def _remaining(bounds: list[Bound], now: int) -> wire.Limits:
+def _remaining(bounds: list[Bound], now: int) -> budget_api.Limits:
     return to_wire(rules.tightest((bound, bound.left(now)) for bound in bounds if bound.dimension != "repeats"))

@@ -10,7 +10,7 @@ from killcord.budgets.accounts import Ending, Kill, Run
 from killcord.budgets.books import Books
 from killcord.budgets.history import Call
 from killcord.budgets.holds import Stage
-from killcord.budgets.policy import Budget
+from killcord.budgets.policy.model import Budget
 from killcord.storage.database import HOUR
 
 

@@ -11,8 +11,8 @@ from killcord.collector.attributes import text
 from killcord.collector.dialects import MAX_NAME, short
 from killcord.collector.nodes import Kind, Node, Origin
 from killcord.collector.otlp_json import UNREADABLE
+from killcord.protocol.redaction import MAX_ERROR
 from killcord.recovery.report import TRIGGERS
-from killcord.redaction import MAX_ERROR
 from killcord.storage.database import DAY
 
 MAX_TAGS = 32

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from killcord.budgets.accounts import Ending
 from killcord.budgets.history import Call
-from killcord.budgets.prices import Prices, Usage
+from killcord.budgets.policy.prices import Prices, Usage
 from killcord.budgets.telemetry import Activity
 from killcord.collector import archiving, guarded, identity, merging, twins
 from killcord.collector.archiving import Past

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from killcord.budgets.prices import Usage
+from killcord.budgets.policy.prices import Usage
 from killcord.collector.nodes import Kind, Node, Origin, Sighting
+from killcord.protocol.budget_api import MAX_CALL_TOKENS
 from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE
-from killcord.wire import MAX_CALL_TOKENS
 
 _USAGE = "gen_ai.usage."
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from killcord.budgets.prices import Usage
+from killcord.budgets.policy.prices import Usage
 from killcord.collector.dialects import PROVIDER_SDKS
 from killcord.collector.nodes import Node, Origin, Sighting
 from killcord.collector.traces import Trace

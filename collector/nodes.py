@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import msgspec
 
-from killcord.budgets.prices import Usage
+from killcord.budgets.policy.prices import Usage
 
 COUNTED = "(counted)"
 """The `call_id` of a span whose call was counted from something that has since left the live tables."""

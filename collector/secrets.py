@@ -7,7 +7,7 @@ from killcord.collector.batch import NO_MESSAGE
 from killcord.collector.dialects import SPELLINGS
 from killcord.collector.nodes import Node
 from killcord.collector.otlp import LenientRequest
-from killcord.redaction import redact, stored_error
+from killcord.protocol.redaction import redact, stored_error
 
 _KEYS = frozenset(key.encode() for key in SPELLINGS["may_hold_secrets"])
 _DEAD_LETTER_ERROR = "killcord.dead_letter.error"

@@ -3,7 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import history
 from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
@@ -11,7 +12,6 @@ from killcord.recovery.history import ApprovalRecord
 from killcord.recovery.ids import digest, digest_json
 from killcord.storage import events, outbox
 from killcord.storage.database import DAY, SECOND, Lock, Tx
-from killcord.wire import RunStatus
 
 KEPT = 30 * DAY
 _EVENT_FIELDS = ("id", "operation_id", "run_id", "name", "key", "agent", "service", "scope", "digest")
@@ -19,7 +19,7 @@ _EVENT_FIELDS = ("id", "operation_id", "run_id", "name", "key", "agent", "servic
 decode = msgspec.msgpack.Decoder(ApprovalRecord).decode
 
 
-def standing(tx: Tx, run: RunStatus, operation_id: str, request: wire.Claim) -> ApprovalRecord | None:
+def standing(tx: Tx, run: RunStatus, operation_id: str, request: recovery_api.Claim) -> ApprovalRecord | None:
     """The approval that an attempt depends on, asked for now if need be. The caller holds the operation's lock.
 
     Once one has been asked for, leaving it out of a later claim does not get round it.

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
 from killcord.recovery.history import StageRecord
 from killcord.recovery.ids import digest, digest_json
 from killcord.storage.database import Tx
@@ -26,20 +26,20 @@ class Stage(msgspec.Struct, array_like=True, gc=False):
     """Those of the inputs, the latest first. None stands for any."""
     kinds: dict[str, list[str]] = {}
 
-    def answers(self, request: wire.InStage) -> bool:
+    def answers(self, request: recovery_api.InStage) -> bool:
         return not set(input_digests(request)).isdisjoint(self.inputs) and self.has_seal(request.seal)
 
     def has_seal(self, seal: str | None) -> bool:
         return seal is None or None in self.seals or seal in self.seals
 
-    def is_by(self, maker: wire.Maker | None) -> bool:
-        return maker is None or self.maker is None or maker.is_same(wire.Maker(**self.maker))
+    def is_by(self, maker: recovery_api.Maker | None) -> bool:
+        return maker is None or self.maker is None or maker.is_same(recovery_api.Maker(**self.maker))
 
 
 decode = msgspec.msgpack.Decoder(Stage).decode
 
 
-def input_digests(request: wire.InStage) -> list[str]:
+def input_digests(request: recovery_api.InStage) -> list[str]:
     return [digest_json(text) for text in (request.input, request.short_input) if text]
 
 
@@ -48,7 +48,7 @@ def read(tx: Tx, run_id: str, name: str, key: str) -> Stage | None:
     return decode(row[0]) if row else None
 
 
-def find(tx: Tx, request: wire.InStage) -> tuple[str, str, Stage | None]:
+def find(tx: Tx, request: recovery_api.InStage) -> tuple[str, str, Stage | None]:
     """The name and key under which this stage is stored or will be, and what is stored there."""
     run_id, name, key, maker = request.run_id, request.name, request.key, request.maker
     if maker and maker.home and (apart := read(tx, run_id, maker.full_name, key)):

@@ -5,31 +5,31 @@ The caller holds the run's lock, so that no kill slips between the check and the
 
 from itertools import chain
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import approvals, compensation, operations, results, tenants
 from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.operation import MAX_ENTRIES, Entry, Intent, Operation, Origin
 from killcord.recovery.operations import Operations
 from killcord.recovery.turns import turn_of
 from killcord.storage.database import SECOND, Tx
-from killcord.wire import RunStatus
 
 _REPEATS_KEPT = 16
 
 
-def claim(tx: Tx, run: RunStatus, request: wire.Claim) -> wire.Turn:
+def claim(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> recovery_api.Turn:
     """The operation's receipt, or a lease on its next attempt, or what stands in the way."""
     if not request.undoes and (kill := results.kill_for(run, request.agents)):
-        return wire.Turn(next="stop", kill=kill)
+        return recovery_api.Turn(next="stop", kill=kill)
     result = results.touch(tx, run.id, run.service, run.version)
     if not request.undoes and (conflict := results.stale(result, request)):
-        return wire.Turn(next="stop", conflict=conflict)
+        return recovery_api.Turn(next="stop", conflict=conflict)
     if request.undoes:
         operation_id = operations.compensation_id(request.undoes, request.undoes_receipt or "")
         loaded = Operations(tx, [operation_id])
     else:
         loaded, operation_id = tenants.load_claimed(tx, run, request)
-    if request.replay or wire.REPLAY_TAG in run.tags:
+    if request.replay or recovery_api.REPLAY_TAG in run.tags:
         return _replayed(loaded.get(operation_id), operation_id, request)
     turn = _claim(loaded, run, request, operation_id)
     loaded.save()
@@ -37,11 +37,11 @@ def claim(tx: Tx, run: RunStatus, request: wire.Claim) -> wire.Turn:
     return turn
 
 
-def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id: str) -> wire.Turn:
+def _claim(loaded: Operations, run: RunStatus, request: recovery_api.Claim, operation_id: str) -> recovery_api.Turn:
     tx, operation = loaded.tx, loaded.get(operation_id)
     if operation:
         if conflict := _conflict(operation, request):
-            return wire.Turn(next="stop", conflict=conflict)
+            return recovery_api.Turn(next="stop", conflict=conflict)
         _refresh(operation, run, request)
         earlier, turn = operation.entries.get(request.attempt), turn_of(operation, tx.now, request.terms.lease)
         if turn.next == "done":
@@ -55,7 +55,7 @@ def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id
             return turn
         if len(operation.entries) >= MAX_ENTRIES:
             refusal = f"Operation {request.name!r} has had {MAX_ENTRIES} attempts and lookups. Use a new revision."
-            return wire.Turn(next="stop", refusal=refusal)
+            return recovery_api.Turn(next="stop", refusal=refusal)
     if blocked := _blocked(loaded, run, request, operation_id):
         return blocked
     operation = operation or loaded.create(operation_id)
@@ -66,12 +66,12 @@ def _claim(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id
     return _perform(attempt, tx.now)
 
 
-def _perform(attempt: Entry, now: int) -> wire.Turn:
+def _perform(attempt: Entry, now: int) -> recovery_api.Turn:
     left = 0 if attempt.outcome else (attempt.ended_ns - now) / SECOND
-    return wire.Turn(next="perform", generation=attempt.generation or 0, lease_left=left)
+    return recovery_api.Turn(next="perform", generation=attempt.generation or 0, lease_left=left)
 
 
-def _conflict(operation: Operation, request: wire.Claim) -> str | None:
+def _conflict(operation: Operation, request: recovery_api.Claim) -> str | None:
     about, intent = f"Operation {request.name!r} with key {request.key!r}", operation.intent
     if intent and intent.digest != digest_json(request.params):
         return f"{about} was begun with other parameters. For a new effect use another key, or a higher revision."
@@ -86,11 +86,11 @@ def _conflict(operation: Operation, request: wire.Claim) -> str | None:
     return None
 
 
-def _other_secret(intent: Intent, request: wire.Claim) -> bool:
+def _other_secret(intent: Intent, request: recovery_api.Claim) -> bool:
     return None not in (intent.seal, request.seal) and intent.seal != request.seal
 
 
-def _refresh(operation: Operation, run: RunStatus, request: wire.Claim) -> None:
+def _refresh(operation: Operation, run: RunStatus, request: recovery_api.Claim) -> None:
     """Fill in what the ledger lacks: parameters that it has let go, and a tenant that the run has gained."""
     if intent := operation.intent:
         if intent.params == "null":
@@ -99,24 +99,26 @@ def _refresh(operation: Operation, run: RunStatus, request: wire.Claim) -> None:
             intent.tenant = tenants.of_run(run)
 
 
-def _blocked(loaded: Operations, run: RunStatus, request: wire.Claim, operation_id: str) -> wire.Turn | None:
+def _blocked(
+    loaded: Operations, run: RunStatus, request: recovery_api.Claim, operation_id: str
+) -> recovery_api.Turn | None:
     tx = loaded.tx
     if request.undoes:
         return compensation.begin(loaded, run, request.undoes, request.undoes_receipt)
     for name in request.requires:
         if not _confirmed(tx, run, name, request):
             refusal = f"Operation {request.name!r} requires {name!r}, which is not confirmed in run {run.id!r}."
-            return wire.Turn(next="stop", refusal=refusal)
+            return recovery_api.Turn(next="stop", refusal=refusal)
     approval = approvals.standing(tx, run, operation_id, request)
     if approval is None or approval.state == "granted":
         return None
     if approval.state == "denied":
         refusal = f"{approval.decided_by} denied operation {request.name!r}: {approval.note or 'no reason given'}"
-        return wire.Turn(next="stop", refusal=refusal)
-    return wire.Turn(next="ask", approval=approval.id)
+        return recovery_api.Turn(next="stop", refusal=refusal)
+    return recovery_api.Turn(next="ask", approval=approval.id)
 
 
-def _confirmed(tx: Tx, run: RunStatus, name: str, request: wire.Claim) -> bool:
+def _confirmed(tx: Tx, run: RunStatus, name: str, request: recovery_api.Claim) -> bool:
     """Of the tenant's latest operation with this name in the run: the one with this key, if there is one."""
     tenant = request.tenant or tenants.of_run(run)
     candidates = chain(
@@ -135,16 +137,16 @@ def _count_repeat(operation: Operation, attempt: str) -> None:
         intent.latest_repeats = [attempt, *intent.latest_repeats][:_REPEATS_KEPT]
 
 
-def _replayed(operation: Operation | None, operation_id: str, request: wire.Claim) -> wire.Turn:
+def _replayed(operation: Operation | None, operation_id: str, request: recovery_api.Claim) -> recovery_api.Turn:
     intent = operation.intent if operation else None
     same = intent and intent.digest == digest_json(request.params) and not _other_secret(intent, request)
     if operation and same and (receipts := operation.standing().receipts):
-        return wire.Turn(next="done", id=operation_id, receipt=receipts[0])
+        return recovery_api.Turn(next="done", id=operation_id, receipt=receipts[0])
     refusal = f"A replay makes no side effect, and operation {request.name!r} has no receipt for these parameters."
-    return wire.Turn(next="stop", id=operation_id, refusal=refusal)
+    return recovery_api.Turn(next="stop", id=operation_id, refusal=refusal)
 
 
-def _intent(run: RunStatus, request: wire.Claim) -> Intent:
+def _intent(run: RunStatus, request: recovery_api.Claim) -> Intent:
     return Intent(
         key=request.key,
         tenant=request.tenant or tenants.of_run(run),
@@ -160,7 +162,7 @@ def _intent(run: RunStatus, request: wire.Claim) -> Intent:
     )
 
 
-def _attempt(now: int, run: RunStatus, request: wire.Claim, generation: int) -> Entry:
+def _attempt(now: int, run: RunStatus, request: recovery_api.Claim, generation: int) -> Entry:
     terms, trace_id = request.terms, request.trace_id or run.trace_id
     lease_ends = now + round(terms.lease * SECOND)
     return Entry(

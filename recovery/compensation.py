@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import operations, results, tenants
 from killcord.recovery.operation import Intent, Operation
 from killcord.recovery.operations import Operations
 from killcord.recovery.turns import turn_of
 from killcord.storage.database import Tx
-from killcord.wire import RunStatus
 
 
-def forgotten_run(tx: Tx, request: wire.InRun) -> RunStatus | None:
+def forgotten_run(tx: Tx, request: recovery_api.InRun) -> RunStatus | None:
     """A run that has left the budget ledger can still be undone, and bring evidence, but begins nothing new."""
-    undoing = isinstance(request, wire.Claim) and request.undoes
-    tidying = undoing or isinstance(request, wire.AskUndo | wire.Finish | wire.LookedUp)
+    undoing = isinstance(request, recovery_api.Claim) and request.undoes
+    tidying = undoing or isinstance(request, recovery_api.AskUndo | recovery_api.Finish | recovery_api.LookedUp)
     result = results.read(tx, request.run_id) if tidying else None
     if result is None:
         return None
@@ -22,45 +22,45 @@ def forgotten_run(tx: Tx, request: wire.InRun) -> RunStatus | None:
     return RunStatus.model_construct(id=result.id, service=result.service, version=result.version, **nothing)
 
 
-def next_to_undo(tx: Tx, run: RunStatus, _: wire.AskUndo) -> wire.ToUndo:
+def next_to_undo(tx: Tx, run: RunStatus, _: recovery_api.AskUndo) -> recovery_api.ToUndo:
     operation_id = _latest(tx, run.id)
     operation = operations.read(tx, operation_id) if operation_id else None
     if operation is None or operation.intent is None:
-        return wire.ToUndo()
+        return recovery_api.ToUndo()
     operation.lapse(tx.now)
     name, intent = operation.origin.name or "", operation.intent
     if foreign := _foreign(tx, run, intent):
-        return wire.ToUndo(original=wire.Original(name=name, key="", params="null", turn=foreign))
+        return recovery_api.ToUndo(original=recovery_api.Original(name=name, key="", params="null", turn=foreign))
     turn = _turn(tx, operation)
-    return wire.ToUndo(
-        original=wire.Original(name=name, key=intent.key, params=intent.params, kinds=intent.kinds, turn=turn)
+    return recovery_api.ToUndo(
+        original=recovery_api.Original(name=name, key=intent.key, params=intent.params, kinds=intent.kinds, turn=turn)
     )
 
 
-def begin(loaded: Operations, run: RunStatus, operation_id: str, receipt: str | None) -> wire.Turn | None:
+def begin(loaded: Operations, run: RunStatus, operation_id: str, receipt: str | None) -> recovery_api.Turn | None:
     """Mark the original as being undone, or say why that may not be."""
     original = loaded.original(operation_id)
     if original is None or original.intent is None or receipt not in original.standing().receipts:
-        return wire.Turn(next="stop", refusal=f"Operation {operation_id!r} has no receipt {receipt!r} to undo.")
+        return recovery_api.Turn(next="stop", refusal=f"Operation {operation_id!r} has no receipt {receipt!r} to undo.")
     if foreign := _foreign(loaded.tx, run, original.intent):
         return foreign
     if _latest(loaded.tx, run.id) != operation_id:
         conflict = f"Run {run.id!r} has a later operation to undo first. Stop the run, then compensate again."
-        return wire.Turn(next="stop", conflict=conflict)
+        return recovery_api.Turn(next="stop", conflict=conflict)
     if refusal := _final(original, loaded.tx.now):
-        return wire.Turn(next="stop", refusal=refusal)
+        return recovery_api.Turn(next="stop", refusal=refusal)
     original.intent.undoing = True
     return None
 
 
-def _foreign(tx: Tx, run: RunStatus, intent: Intent) -> wire.Turn | None:
+def _foreign(tx: Tx, run: RunStatus, intent: Intent) -> recovery_api.Turn | None:
     """Refuses what was done under this id by another tenant's run. A forgotten run is the latest that had the id."""
     owner = intent.run_tenant or intent.tenant
     known = (each.intent.run_tenant for each in tenants.latest_first(tx, run.id) if each.intent)
     if not (owner and tenants.contradict(owner, tenants.of_run(run) or next(known, None))):
         return None
     refusal = f"Compensation stops at an operation that another tenant made under the run id {run.id!r}. It stands."
-    return wire.Turn(next="stop", refusal=refusal)
+    return recovery_api.Turn(next="stop", refusal=refusal)
 
 
 def _latest(tx: Tx, run_id: str) -> str | None:
@@ -69,7 +69,7 @@ def _latest(tx: Tx, run_id: str) -> str | None:
     return row[0] if row else None
 
 
-def _turn(tx: Tx, operation: Operation) -> wire.Turn:
+def _turn(tx: Tx, operation: Operation) -> recovery_api.Turn:
     turn = turn_of(operation, tx.now)
     if operation.in_flight:
         turn.next = "wait"

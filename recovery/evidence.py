@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import results
 from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
@@ -12,10 +13,9 @@ from killcord.recovery.operation import MAX_ERROR, Entry, Operation, Origin
 from killcord.recovery.operations import Operations, not_found
 from killcord.recovery.turns import absent_after, turn_of
 from killcord.storage.database import Tx
-from killcord.wire import RunStatus
 
 
-def finish(tx: Tx, run: RunStatus, request: wire.Finish) -> wire.Turn:
+def finish(tx: Tx, run: RunStatus, request: recovery_api.Finish) -> recovery_api.Turn:
     """A receipt is kept whoever brings it and whenever. The reply says whether its bearer may go on."""
     loaded = Operations(tx, [request.id])
     operation = _get(loaded, request.id)
@@ -66,7 +66,7 @@ def believed(outcome: str | None, receipt: str | None) -> tuple[str, str | None]
     return ("confirmed", receipt) if receipt and receipt.strip() else ("unknown", None)
 
 
-def looked_up(tx: Tx, run: RunStatus, request: wire.LookedUp) -> wire.Turn:
+def looked_up(tx: Tx, run: RunStatus, request: recovery_api.LookedUp) -> recovery_api.Turn:
     loaded = Operations(tx, [request.id])
     operation = _get(loaded, request.id)
     standing, entry_id = operation.standing(), f"lookup/{len(operation.entries)}"
@@ -161,7 +161,7 @@ def _get(loaded: Operations, operation_id: str) -> Operation:
     raise not_found(operation_id)
 
 
-def _reply(tx: Tx, run: RunStatus, operation: Operation, request: wire.InRun) -> wire.Turn:
+def _reply(tx: Tx, run: RunStatus, operation: Operation, request: recovery_api.InRun) -> recovery_api.Turn:
     turn = turn_of(operation, tx.now)
     if not operation.origin.compensates and (kill := results.kill_for(run, request.agents)):
         turn.next, turn.kill = "stop", kill

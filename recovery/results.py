@@ -3,14 +3,14 @@
 import msgspec
 from msgspec.structs import replace
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import Kill, RunStatus
 from killcord.recovery import history, letters
 from killcord.recovery.history import RunResult
 from killcord.recovery.ids import digest
 from killcord.recovery.tally import recount
 from killcord.storage import outbox
 from killcord.storage.database import DAY, Tx
-from killcord.wire import Kill, RunStatus
 
 KEPT = 30 * DAY
 """How long a run's checkpoints outlast their last use."""
@@ -49,7 +49,7 @@ def kill_for(run: RunStatus, agents: list[str]) -> Kill | None:
     return run.kill or next((kill for name in agents if name in run.agents and (kill := run.agents[name].kill)), None)
 
 
-def stale(result: RunResult, request: wire.InRun) -> str | None:
+def stale(result: RunResult, request: recovery_api.InRun) -> str | None:
     """Why a worker that goes by an old plan may not write."""
     if request.plan in (None, result.plan):
         return None
@@ -65,14 +65,14 @@ def note_check(tx: Tx, before: RunResult, passed: bool, at_ns: int) -> None:
         change(tx, before, replace(before, verified=passed, checked_ns=at_ns))
 
 
-def verify(tx: Tx, run: RunStatus, request: wire.Verify) -> wire.Answer:
+def verify(tx: Tx, run: RunStatus, request: recovery_api.Verify) -> recovery_api.Answer:
     if kill := kill_for(run, request.agents):
-        return wire.Answer(kill=kill)
+        return recovery_api.Answer(kill=kill)
     result = touch(tx, run.id, run.service, run.version)
     if conflict := stale(result, request):
-        return wire.Answer(conflict=conflict)
-    if wire.REPLAY_TAG in run.tags:
-        return wire.Answer(plan=result.plan)
+        return recovery_api.Answer(conflict=conflict)
+    if recovery_api.REPLAY_TAG in run.tags:
+        return recovery_api.Answer(plan=result.plan)
     at_ns = max(tx.now, (result.checked_ns or 0) + 1)
     note_check(tx, result, request.passed, at_ns)
     if request.passed:
@@ -80,4 +80,4 @@ def verify(tx: Tx, run: RunStatus, request: wire.Verify) -> wire.Answer:
     elif not letters.open_of(tx, run.id, "verification"):
         letter_id, error = digest(run.id, "verification", at_ns), request.error or "The check returned False."
         letters.file(tx, letters.draft(tx, run, letter_id, "verification", "verification_failed", request.agent, error))
-    return wire.Answer(plan=result.plan)
+    return recovery_api.Answer(plan=result.plan)

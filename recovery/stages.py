@@ -9,34 +9,34 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import checkpoints, history, letters, results, tenants
 from killcord.recovery.checkpoints import Stage
 from killcord.recovery.history import RunResult, StageRecord
 from killcord.recovery.ids import digest, digest_json
 from killcord.storage import outbox
 from killcord.storage.database import Tx
-from killcord.wire import RunStatus
 
-R = TypeVar("R", bound=wire.InStage)
+R = TypeVar("R", bound=recovery_api.InStage)
 
 MAX_LETTER_INPUT = 65_536
 _LAST_GOOD_CANDIDATES = 20
 
 
-def begin(tx: Tx, run: RunStatus, request: wire.BeginStage) -> wire.Checkpoint:
+def begin(tx: Tx, run: RunStatus, request: recovery_api.BeginStage) -> recovery_api.Checkpoint:
     """The checkpoint if there is one. Otherwise the stage is noted as running, with its input."""
     if kill := results.kill_for(run, request.agents):
-        return wire.Checkpoint(kill=kill)
+        return recovery_api.Checkpoint(kill=kill)
     result, (request, stage) = results.touch(tx, run.id, run.service, run.version), _locate(tx, request)
     if standing := _standing(tx, run, result, stage, request):
         return standing
     if stage is None or stage.result is None:
         _write(tx, run, _started(tx, run, result, stage, request))
-    return wire.Checkpoint(plan=result.plan)
+    return recovery_api.Checkpoint(plan=result.plan)
 
 
-def end(tx: Tx, run: RunStatus, request: wire.EndStage) -> wire.Checkpoint:
+def end(tx: Tx, run: RunStatus, request: recovery_api.EndStage) -> recovery_api.Checkpoint:
     """Work that was completed is kept even in a killed run, whose worker then learns of the kill."""
     result, (request, stage) = results.touch(tx, run.id, run.service, run.version), _locate(tx, request)
     reply = _standing(tx, run, result, stage, request)
@@ -56,11 +56,11 @@ def _locate(tx: Tx, request: R) -> tuple[R, Stage | None]:
 
 
 def _standing(
-    tx: Tx, run: RunStatus, result: RunResult, stage: Stage | None, request: wire.InStage
-) -> wire.Checkpoint | None:
+    tx: Tx, run: RunStatus, result: RunResult, stage: Stage | None, request: recovery_api.InStage
+) -> recovery_api.Checkpoint | None:
     """The checkpoint that answers the request, or the conflict that refuses it."""
     if stage and tenants.contradict(stage.tenant, tenants.of_run(run)):
-        return wire.Checkpoint(
+        return recovery_api.Checkpoint(
             conflict=f"Stage {request.name!r} of run {run.id!r} belongs to another tenant. Put the tenant in the "
             "run's id, so that no two tenants share one."
         )
@@ -68,7 +68,7 @@ def _standing(
     # A worker that asks for the very replanning that made its plan stale is only catching up.
     catching_up = replanned and stage is not None and stage.record.plan == result.plan
     if not catching_up and (conflict := results.stale(result, request)):
-        return wire.Checkpoint(conflict=conflict)
+        return recovery_api.Checkpoint(conflict=conflict)
     if stage is None or stage.result is None or (request.replan and not replanned):
         return None
     if replanned or stage.answers(request):
@@ -83,10 +83,10 @@ def _standing(
     )
     if digest_json(request.input) in stage.inputs:
         conflict += " Only a secret or an unstored field differs: if it is a credential, name its argument in `omit`."
-    return wire.Checkpoint(conflict=conflict)
+    return recovery_api.Checkpoint(conflict=conflict)
 
 
-def _owners(run: RunStatus, earlier: Stage | None, request: wire.InStage) -> dict[str, Any]:
+def _owners(run: RunStatus, earlier: Stage | None, request: recovery_api.InStage) -> dict[str, Any]:
     """The stage's tenant and maker, as far as they are known by now."""
     return {
         "tenant": tenants.of_run(run) or (earlier.tenant if earlier else None),
@@ -94,13 +94,13 @@ def _owners(run: RunStatus, earlier: Stage | None, request: wire.InStage) -> dic
     }
 
 
-def _checkpoint(stage: Stage, plan: int) -> wire.Checkpoint:
-    return wire.Checkpoint.model_validate(
+def _checkpoint(stage: Stage, plan: int) -> recovery_api.Checkpoint:
+    return recovery_api.Checkpoint.model_validate(
         {"result": stage.result, "degraded_to": stage.record.degraded_to, "plan": plan}
     )
 
 
-def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, request: wire.InStage) -> Stage:
+def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, request: recovery_api.InStage) -> Stage:
     record = StageRecord(
         id=digest(run.id, request.name, request.key),
         received_ns=earlier.record.received_ns if earlier else tx.now,
@@ -124,7 +124,7 @@ def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, r
     return Stage(record, dead_letter=letter, **asked, **_owners(run, earlier, request))
 
 
-def _ended(tx: Tx, stage: Stage, request: wire.EndStage, state: str) -> Stage:
+def _ended(tx: Tx, stage: Stage, request: recovery_api.EndStage, state: str) -> Stage:
     error = request.failures[-1].error if request.failures else None
     record = replace(stage.record, state=state, failed_attempts=len(request.failures), error=error, ended_ns=tx.now)
     failures = json.dumps([failure.model_dump() for failure in request.failures], ensure_ascii=False)
@@ -132,8 +132,8 @@ def _ended(tx: Tx, stage: Stage, request: wire.EndStage, state: str) -> Stage:
 
 
 def _commit(
-    tx: Tx, run: RunStatus, before: RunResult, earlier: Stage | None, request: wire.EndStage, value: str
-) -> wire.Checkpoint:
+    tx: Tx, run: RunStatus, before: RunResult, earlier: Stage | None, request: recovery_api.EndStage, value: str
+) -> recovery_api.Checkpoint:
     degraded = request.degraded_to is not None
     result = replace(before, plan=before.plan + (request.replan is not None), degraded=before.degraded or degraded)
     results.change(tx, before, result)
@@ -155,7 +155,9 @@ def _commit(
     return _checkpoint(stage, result.plan)
 
 
-def _fail(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: wire.EndStage) -> wire.Checkpoint:
+def _fail(
+    tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: recovery_api.EndStage
+) -> recovery_api.Checkpoint:
     stage = _ended(tx, earlier, request, "failed" if request.reason else "interrupted")
     too_long = len(request.input) > MAX_LETTER_INPUT
     shown = json.dumps(request.input[:MAX_LETTER_INPUT] + "…") if too_long else request.input
@@ -165,7 +167,7 @@ def _fail(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: wi
         for kill in letters.open_of(tx, run.id, "kill"):
             if kill.stage is None and kill.agent in (None, agent, *request.agents):
                 letters.write(tx, kill, replace(kill, stage=request.name, input=shown, attempts=stage.failures))
-    elif request.reason and wire.REPLAY_TAG not in run.tags:
+    elif request.reason and recovery_api.REPLAY_TAG not in run.tags:
         letter = letters.draft(tx, run, digest(run.id, request.id), "stage", request.reason, agent, stage.record.error)
         if stage.dead_letter and (same := letters.read(tx, stage.dead_letter)) and letters.is_open(same):
             letter.id, letter.at_ns = same.id, same.at_ns
@@ -175,7 +177,7 @@ def _fail(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: wi
         stage.dead_letter = letter.id
     # A failed replanning leaves the earlier version in force.
     _write(tx, run, stage if earlier.result is None else replace(earlier, dead_letter=stage.dead_letter))
-    return wire.Checkpoint(plan=result.plan, dead_letter=stage.dead_letter)
+    return recovery_api.Checkpoint(plan=result.plan, dead_letter=stage.dead_letter)
 
 
 def _purpose(service: str | None, tenant: str | None, name: str, key: str, input: str) -> str:
@@ -183,7 +185,7 @@ def _purpose(service: str | None, tenant: str | None, name: str, key: str, input
     return digest(service, tenant, name, key, digest_json(input))
 
 
-def _last_good(tx: Tx, run: RunStatus, request: wire.EndStage) -> str | None:
+def _last_good(tx: Tx, run: RunStatus, request: recovery_api.EndStage) -> str | None:
     asker = request.maker or request
     query = f"SELECT id FROM stages WHERE good_for = ? ORDER BY started_ns DESC LIMIT {_LAST_GOOD_CANDIDATES}"
     for row in tx.rows(query, (_purpose(run.service, tenants.of_run(run), asker.name, asker.key, request.input),)):
@@ -196,7 +198,7 @@ def _last_good(tx: Tx, run: RunStatus, request: wire.EndStage) -> str | None:
 
 def _write(tx: Tx, run: RunStatus, stage: Stage) -> None:
     record = stage.record
-    good = record.state == "done" and wire.REPLAY_TAG not in run.tags
+    good = record.state == "done" and recovery_api.REPLAY_TAG not in run.tags
     name, key = (stage.maker["name"], stage.maker["key"]) if stage.maker else (record.name, record.key)
     good_for = _purpose(run.service, stage.tenant, name, key, stage.input) if good else None
     tx.execute(

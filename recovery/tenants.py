@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import operations
 from killcord.recovery.ids import digest
 from killcord.recovery.operation import Operation
 from killcord.recovery.operations import Operations
 from killcord.storage.database import Tx
-from killcord.wire import RunStatus
 
 
 def of_run(run: RunStatus) -> str | None:
@@ -19,7 +19,7 @@ def contradict(one: str | None, other: str | None) -> bool:
     return bool(one and other and one != other)
 
 
-def load_claimed(tx: Tx, run: RunStatus, request: wire.Claim) -> tuple[Operations, str]:
+def load_claimed(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> tuple[Operations, str]:
     """The operation that a claim means, with its id: the tenant's, or one from before the run had a tenant."""
     tenant = request.tenant or of_run(run)
     usual, untagged = (digest(whose, request.name, request.key, request.revision) for whose in (tenant, None))
@@ -34,7 +34,7 @@ def load_claimed(tx: Tx, run: RunStatus, request: wire.Claim) -> tuple[Operation
 def _carries_on(tx: Tx, run: RunStatus, early: Operation, usual: str) -> bool:
     if early.intent is None or contradict(early.intent.tenant, of_run(run)):
         return False
-    run_id = run.tags.get(wire.REPLAY_TAG, run.id)
+    run_id = run.tags.get(recovery_api.REPLAY_TAG, run.id)
     linked = "SELECT 1 FROM run_operations WHERE operation_id = ? AND run_id = ?"
     if not (early.intent.tenant or run_id in early.runs or tx.row(linked, (early.id, run_id))):
         return False

@@ -1,6 +1,6 @@
 """What an operation's state asks of the next worker."""
 
-from killcord.durable.wire import Terms, Turn
+from killcord.protocol.recovery_api import Terms, Turn
 from killcord.recovery.operation import Entry, Operation
 from killcord.storage.database import SECOND
 

@@ -6,11 +6,11 @@ from typing import Any, Generic, Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from killcord.protocol.budget_api import Reply
 from killcord.recovery.checkpoints import Stage
 from killcord.recovery.history import ApprovalRecord, DeadLetter
 from killcord.recovery.operation import Entry, Operation
 from killcord.storage.database import SECOND
-from killcord.wire import Reply
 
 T = TypeVar("T")
 

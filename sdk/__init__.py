@@ -7,23 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from killcord.calls import call
+    from killcord._gate.calls import call
+    from killcord._runs.api import Run, agent, run
     from killcord.durable import OutcomeUnknown, operation, stage
     from killcord.errors import BudgetExceeded, Conflict, SidecarUnavailable
     from killcord.exporters.history.reader import connect
-    from killcord.runs import Run, agent, run
 
 _HOMES = {
     "BudgetExceeded": "errors",
     "Conflict": "errors",
     "OutcomeUnknown": "durable",
-    "Run": "runs",
+    "Run": "_runs.api",
     "SidecarUnavailable": "errors",
-    "agent": "runs",
-    "call": "calls",
+    "agent": "_runs.api",
+    "call": "_gate.calls",
     "connect": "exporters.history.reader",
     "operation": "durable",
-    "run": "runs",
+    "run": "_runs.api",
     "stage": "durable",
 }
 

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from killcord.wire import Kill, Problem, Reason
+from killcord.protocol.budget_api import Kill, Problem, Reason
 
 _CLIENT_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from killcord import context
-from killcord.context import headers
+from killcord._patches import install
+from killcord._runs import context
+from killcord._runs.context import headers
 from killcord.errors import Halt
-from killcord.hooks import install
 
 __all__ = ["headers", "install", "join"]
 

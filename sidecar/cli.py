@@ -34,7 +34,7 @@ def _options(
 
 def _mendable() -> tuple[type[Exception], ...]:
     """The errors that a user can act on. They are imported only once something is raised, for a quick start."""
-    from killcord.budgets.policy_file import PolicyError
+    from killcord.budgets.policy.file import PolicyError
     from killcord.errors import KillcordError
     from killcord.exporters.history.store import HistoryError
     from killcord.storage.database import Unavailable

@@ -3,12 +3,12 @@
 import uuid
 
 from killcord.budgets.history import RunRecord
-from killcord.durable.wire import REPLAY_TAG
+from killcord.protocol.budget_api import Kill
+from killcord.protocol.recovery_api import REPLAY_TAG
 from killcord.recovery import letters
 from killcord.recovery.ids import digest
 from killcord.storage import events
 from killcord.storage.database import Tx
-from killcord.wire import Kill
 
 _WAITING = {"OutcomeUnknown": "outcome_unknown", "ApprovalRequired": "approval_required"}
 """The errors that leave a run waiting for a person, and the reason that each is given."""

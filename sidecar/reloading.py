@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter
 
 from killcord.budgets.ledger import Ledger
-from killcord.budgets.policy_file import PolicyError, load_policy
+from killcord.budgets.policy.file import PolicyError, load_policy
 from killcord.budgets.sweep import review_deadlines
 from killcord.storage.database import Database
 

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 import uvicorn
 import uvloop
 
-from killcord.budgets.dimensions import describe
-from killcord.budgets.policy import BUILT_IN
-from killcord.budgets.prices import load_listings
+from killcord.budgets.policy.dimensions import describe
+from killcord.budgets.policy.model import BUILT_IN
+from killcord.budgets.policy.prices import load_listings
 from killcord.collector import grpc
 from killcord.sidecar.access import is_loopback
 from killcord.sidecar.app import create_app

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
-from killcord.wire import Changes
+from killcord.protocol.budget_api import Changes
 
 
 class Signal:

@@ -7,15 +7,15 @@ from functools import partial
 import msgspec
 from prometheus_client import CollectorRegistry
 
-from killcord import wire
 from killcord.budgets import history
 from killcord.budgets import schema as budgets_schema
 from killcord.budgets.holds import Stage
 from killcord.budgets.ledger import Ledger
-from killcord.budgets.policy_file import parse_policy
+from killcord.budgets.policy.file import parse_policy
 from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
 from killcord.collector.receiver import Receiver
+from killcord.protocol import budget_api
 from killcord.sidecar import expiry
 from killcord.storage import archive
 from killcord.storage.migrations import migrate
@@ -56,23 +56,26 @@ class Bench:
         return self.db.transact(lambda tx: getattr(self.ledger, rule)(tx, request))
 
     def open(self, run="r", tags=(), service="shop", **limits):
-        request = wire.OpenRun(id=run, name="job", service=service, tags=dict(tags), limits=wire.Limits(**limits))
+        request = budget_api.OpenRun(
+            id=run, name="job", service=service, tags=dict(tags), limits=budget_api.Limits(**limits)
+        )
         return self.do("open_run", request)
 
     def open_agent(self, *agents, run="r", entry="e", **limits):
         return self.do(
-            "open_agent", wire.OpenAgent(run_id=run, agents=agents, entry=entry, limits=wire.Limits(**limits))
+            "open_agent",
+            budget_api.OpenAgent(run_id=run, agents=agents, entry=entry, limits=budget_api.Limits(**limits)),
         )
 
     def end(self, run="r", **fields):
-        return self.do("end_run", wire.EndRun(run_id=run, **fields))
+        return self.do("end_run", budget_api.EndRun(run_id=run, **fields))
 
     def reserve(self, call, run="r", model="gpt-4o", **fields):
-        return self.do("reserve", wire.Reserve(id=call, run_id=run, model=model, **fields))
+        return self.do("reserve", budget_api.Reserve(id=call, run_id=run, model=model, **fields))
 
     def settle(self, call, tokens=100, output=10, run="r", **fields):
-        usage = None if tokens is None else wire.TokenUsage(input_tokens=tokens, output_tokens=output)
-        return self.do("settle", wire.Settle(id=call, run_id=run, usage=usage, **fields))
+        usage = None if tokens is None else budget_api.TokenUsage(input_tokens=tokens, output_tokens=output)
+        return self.do("settle", budget_api.Settle(id=call, run_id=run, usage=usage, **fields))
 
     def call(self, run="r", usd=None, tool_calls=(), **fields):
         """Reserve and, if let through, settle."""
@@ -83,7 +86,9 @@ class Bench:
         )
 
     def top_up(self, run="r", agent=None, id=None, **add):
-        return self.do("top_up", wire.TopUp(id=id or f"t{next(_ids)}", run_id=run, agent=agent, add=wire.Limits(**add)))
+        return self.do(
+            "top_up", budget_api.TopUp(id=id or f"t{next(_ids)}", run_id=run, agent=agent, add=budget_api.Limits(**add))
+        )
 
     def sweep(self):
         finish(*self.ledger.sweeps(self.db), *(partial(self.ingest.weigh_again, stage) for stage in Stage))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from killcord.budgets.policy_file import parse_policy
+from killcord.budgets.policy.file import parse_policy
 from tests.support import program
 
 ROOT = Path(__file__).parents[1]

@@ -19,7 +19,7 @@ import killcord
 from examples.replacement_parts import agents, clients, naive, pipeline, points
 from examples.replacement_parts.agents import Order
 from examples.replacement_parts.world import World, make_order
-from killcord import client
+from killcord._client import client
 from killcord.errors import KillcordError
 
 SLOPPY_PROMPT = "Read this receipt, and say whether it is covered."

@@ -7,34 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from killcord.durable.compensation import Undo, compensate
-    from killcord.durable.definitions import Attempt, Gap, attempt
+    from killcord.durable._operations.api import Approval, operation
+    from killcord.durable._operations.compensation import Undo, compensate
+    from killcord.durable._operations.lookups import Operation
+    from killcord.durable._stages.api import stage
+    from killcord.durable._stages.definition import Attempt, Gap, attempt
+    from killcord.durable._values.encoding import Params
+    from killcord.durable._verification import verify
     from killcord.durable.errors import ApprovalRequired, OutcomeUnknown, Rejected, Retryable, StageFailed
-    from killcord.durable.lookups import Operation
-    from killcord.durable.operations import Approval, operation
-    from killcord.durable.stages import stage
-    from killcord.durable.values import Params
-    from killcord.durable.verification import verify
     from killcord.errors import Conflict
 
 _HOMES = {
-    "Approval": "operations",
+    "Approval": "_operations.api",
     "ApprovalRequired": "errors",
-    "Attempt": "definitions",
-    "Conflict": "callers",
-    "Gap": "definitions",
-    "Operation": "lookups",
+    "Attempt": "_stages.definition",
+    "Conflict": "_caller",
+    "Gap": "_stages.definition",
+    "Operation": "_operations.lookups",
     "OutcomeUnknown": "errors",
-    "Params": "values",
+    "Params": "_values.encoding",
     "Rejected": "errors",
     "Retryable": "errors",
     "StageFailed": "errors",
-    "Undo": "compensation",
-    "attempt": "definitions",
-    "compensate": "compensation",
-    "operation": "operations",
-    "stage": "stages",
-    "verify": "verification",
+    "Undo": "_operations.compensation",
+    "attempt": "_stages.definition",
+    "compensate": "_operations.compensation",
+    "operation": "_operations.api",
+    "stage": "_stages.api",
+    "verify": "_verification",
 }
 
 __all__ = [

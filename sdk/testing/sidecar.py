@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Self
 
-from killcord import context
-from killcord.client import Ask, Client, ask_status
+from killcord._client.client import Ask, Client, ask_status
+from killcord._gate.reservation import new_id
+from killcord._runs import context
 from killcord.errors import SidecarUnavailable
-from killcord.holds import new_id
-from killcord.wire import KillRun, Limits, RunStatus, TopUp
+from killcord.protocol.budget_api import KillRun, Limits, RunStatus, TopUp
 
 _START_SECONDS = 60
 

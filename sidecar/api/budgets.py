@@ -10,17 +10,17 @@ from weakref import WeakValueDictionary
 from fastapi import APIRouter, Query, Response
 from prometheus_client import CollectorRegistry, Histogram
 
-from killcord import wire
 from killcord.budgets import holds
 from killcord.budgets.admission import FREED, Wait
 from killcord.budgets.books import KILLS, UnknownRun
 from killcord.budgets.ledger import Ledger
+from killcord.protocol import budget_api
 from killcord.sidecar.api.problems import as_json
 from killcord.sidecar.api.redacting import redacted
 from killcord.sidecar.signals import KillFeed, Signal
 from killcord.storage.database import SECOND, Database, Tx
 
-R = TypeVar("R", bound=wire.Request)
+R = TypeVar("R", bound=budget_api.Request)
 
 _WAIT_SECONDS = 1
 _POLL_SECONDS = 25
@@ -40,27 +40,27 @@ class Decisions:
         self._seconds = Histogram(
             "killcord_decision_seconds", "Time in the ledger for one decision.", buckets=_BUCKETS, registry=registry
         )
-        self.by_path: dict[str, tuple[type[wire.Request], Callable[[Any], Awaitable[wire.Decision]]]] = {
-            "/v1/runs": (wire.OpenRun, partial(self._decide, ledger.open_run)),
-            "/v1/runs/end": (wire.EndRun, lambda end: self._decide(ledger.end_run, redacted(end, drop_content))),
-            "/v1/agents": (wire.OpenAgent, partial(self._decide, ledger.open_agent)),
-            "/v1/agents/end": (wire.EndAgent, partial(self._decide, ledger.end_agent)),
-            "/v1/calls": (wire.Reserve, self._reserve),
-            "/v1/calls/settle": (wire.Settle, partial(self._decide, ledger.settle)),
-            "/v1/charges": (wire.Charge, partial(self._decide, ledger.charge)),
+        self.by_path: dict[str, tuple[type[budget_api.Request], Callable[[Any], Awaitable[budget_api.Decision]]]] = {
+            "/v1/runs": (budget_api.OpenRun, partial(self._decide, ledger.open_run)),
+            "/v1/runs/end": (budget_api.EndRun, lambda end: self._decide(ledger.end_run, redacted(end, drop_content))),
+            "/v1/agents": (budget_api.OpenAgent, partial(self._decide, ledger.open_agent)),
+            "/v1/agents/end": (budget_api.EndAgent, partial(self._decide, ledger.end_agent)),
+            "/v1/calls": (budget_api.Reserve, self._reserve),
+            "/v1/calls/settle": (budget_api.Settle, partial(self._decide, ledger.settle)),
+            "/v1/charges": (budget_api.Charge, partial(self._decide, ledger.charge)),
         }
 
     def close(self) -> None:
         self._freed.close()
         self._kills.signal.close()
 
-    async def _decide(self, rule: Callable[[Tx, R], wire.Decision], request: R) -> wire.Decision:
+    async def _decide(self, rule: Callable[[Tx, R], budget_api.Decision], request: R) -> budget_api.Decision:
         started = time.perf_counter()
         decision = await self._db.run(lambda tx: rule(tx, request))
         self._seconds.observe(time.perf_counter() - started)
         return decision
 
-    async def _reserve(self, request: wire.Reserve) -> wire.Decision:
+    async def _reserve(self, request: budget_api.Reserve) -> budget_api.Decision:
         """Callers who must wait queue by account, and only the first in line asks again each time a hold ends."""
         count = self._freed.count
         decision = await self._decide(self._ledger.reserve, request)
@@ -84,22 +84,24 @@ class Decisions:
     def agent_routes(self) -> APIRouter:
         router = APIRouter(tags=["budgets"])
 
-        def add(path: str, model: type[R], decide: Callable[[R], Awaitable[wire.Decision]]) -> None:
+        def add(path: str, model: type[R], decide: Callable[[R], Awaitable[budget_api.Decision]]) -> None:
             async def endpoint(request: Any) -> Response:
                 return as_json(await decide(request))
 
             endpoint.__annotations__["request"] = model
-            router.post(path, response_model=wire.Decision, name=model.__name__, description=model.__doc__)(endpoint)
+            router.post(path, response_model=budget_api.Decision, name=model.__name__, description=model.__doc__)(
+                endpoint
+            )
 
         for path, (model, decide) in self.by_path.items():
             add(path, model, decide)
 
         @router.post("/v1/calls/renew", status_code=204)
-        async def renew(request: wire.Renew) -> None:
+        async def renew(request: budget_api.Renew) -> None:
             await self._db.run(lambda tx: holds.renew(tx, request.ids, round(request.lease_seconds * SECOND)))
 
         @router.get("/v1/kills")
-        async def kills(after: Annotated[str, Query(max_length=34)] = "") -> wire.Changes:
+        async def kills(after: Annotated[str, Query(max_length=34)] = "") -> budget_api.Changes:
             return await self._kills.changes(after, _POLL_SECONDS)
 
         return router
@@ -108,7 +110,7 @@ class Decisions:
         """A run's id may hold slashes, so these go after every other route under /v1/runs."""
         router = APIRouter(tags=["budgets"])
 
-        @router.get("/v1/runs/{run_id:path}", response_model=wire.RunStatus)
+        @router.get("/v1/runs/{run_id:path}", response_model=budget_api.RunStatus)
         def status(run_id: str) -> Response:
             found = None if "\0" in run_id else self._db.read(lambda tx: self._ledger.status(tx, run_id))
             if found is None:
@@ -121,11 +123,11 @@ class Decisions:
         router = APIRouter(tags=["budgets"])
 
         @router.post("/v1/runs/kill")
-        async def kill(request: wire.KillRun) -> wire.RunStatus:
+        async def kill(request: budget_api.KillRun) -> budget_api.RunStatus:
             return await self._db.run(lambda tx: self._ledger.kill(tx, request))
 
         @router.post("/v1/runs/top-up")
-        async def top_up(request: wire.TopUp) -> wire.RunStatus:
+        async def top_up(request: budget_api.TopUp) -> budget_api.RunStatus:
             return await self._db.run(lambda tx: self._ledger.top_up(tx, request))
 
         return router

@@ -7,8 +7,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from killcord.budgets.ledger import Ledger
+from killcord.protocol.budget_api import Name
 from killcord.storage.database import Database
-from killcord.wire import Name
 
 
 class HookEvent(BaseModel):

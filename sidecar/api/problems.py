@@ -11,8 +11,8 @@ from killcord.budgets.admission import UnknownCall
 from killcord.budgets.books import UnknownRun
 from killcord.budgets.lifecycle import NotApplicable
 from killcord.errors import Conflict
+from killcord.protocol.budget_api import Problem
 from killcord.storage.database import Unavailable
-from killcord.wire import Problem
 
 _KNOWN = {
     Conflict: (409, "conflict"),

@@ -9,17 +9,17 @@ from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from killcord.budgets.books import UnknownRun
 from killcord.budgets.ledger import Ledger
-from killcord.durable import wire
+from killcord.protocol import recovery_api
+from killcord.protocol.budget_api import Count, Name, Quantity, Reply, Request, RunStatus, Text
 from killcord.recovery import approvals, claims, compensation, evidence, letters, queries, results, stages, views
 from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.recovery.queries import Paging
 from killcord.sidecar.api.problems import ApiError, as_json
 from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import Database, Lock, Tx
-from killcord.wire import Count, Name, Quantity, Reply, Request, RunStatus, Text
 
 T = TypeVar("T")
-R = TypeVar("R", bound=wire.InRun)
+R = TypeVar("R", bound=recovery_api.InRun)
 
 MAX_RESOLVED_AT_ONCE = 200
 _RESOLUTIONS_TOLD = 5
@@ -54,7 +54,7 @@ class SettleUnknown(Request):
     """Ends an unknown outcome with the receipt that a person found, or with their word that nothing happened."""
 
     id: Name
-    receipt: wire.Receipt | None = None
+    receipt: recovery_api.Receipt | None = None
     not_done: bool = False
     attempts: Count | None = None
     """How many attempts the person saw. "Not done" is refused if there have been more."""
@@ -106,7 +106,7 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
         async def endpoint(request: Any) -> Response:
             redacted(request, drop_content)
             answer = await db.run(lambda tx: apply(tx, request))
-            if isinstance(answer, wire.Turn) and answer.next == "perform":
+            if isinstance(answer, recovery_api.Turn) and answer.next == "perform":
                 # An intent that a power cut erased would let its effect happen again, unseen.
                 await db.sync()
             return as_json(answer)
@@ -114,13 +114,13 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
         endpoint.__annotations__["request"] = model
         router.post(path, response_model=reply, name=model.__name__, description=model.__doc__)(endpoint)
 
-    route("/v1/operations/claim", wire.Claim, wire.Turn, claims.claim)
-    route("/v1/operations/finish", wire.Finish, wire.Turn, evidence.finish)
-    route("/v1/operations/lookup", wire.LookedUp, wire.Turn, evidence.looked_up)
-    route("/v1/operations/undo", wire.AskUndo, wire.ToUndo, compensation.next_to_undo)
-    route("/v1/stages/begin", wire.BeginStage, wire.Checkpoint, stages.begin)
-    route("/v1/stages/end", wire.EndStage, wire.Checkpoint, stages.end)
-    route("/v1/verifications", wire.Verify, wire.Answer, results.verify)
+    route("/v1/operations/claim", recovery_api.Claim, recovery_api.Turn, claims.claim)
+    route("/v1/operations/finish", recovery_api.Finish, recovery_api.Turn, evidence.finish)
+    route("/v1/operations/lookup", recovery_api.LookedUp, recovery_api.Turn, evidence.looked_up)
+    route("/v1/operations/undo", recovery_api.AskUndo, recovery_api.ToUndo, compensation.next_to_undo)
+    route("/v1/stages/begin", recovery_api.BeginStage, recovery_api.Checkpoint, stages.begin)
+    route("/v1/stages/end", recovery_api.EndStage, recovery_api.Checkpoint, stages.end)
+    route("/v1/verifications", recovery_api.Verify, recovery_api.Answer, results.verify)
     return router
 
 

@@ -3,16 +3,16 @@
 import json
 from typing import TypeVar
 
-from killcord import wire
-from killcord.durable.wire import EndStage
-from killcord.redaction import redact, stored_error
+from killcord.protocol import budget_api
+from killcord.protocol.recovery_api import EndStage
+from killcord.protocol.redaction import redact, stored_error
 
-R = TypeVar("R", bound=wire.Request)
+R = TypeVar("R", bound=budget_api.Request)
 
 
 def redacted(request: R, drop_content: bool) -> R:
     """Changes the request, and returns it."""
-    parts: list[wire.Request] = [request]
+    parts: list[budget_api.Request] = [request]
     if isinstance(request, EndStage):
         parts += request.failures
         if request.degraded_to == "gap" and request.result and isinstance(reason := json.loads(request.result), str):

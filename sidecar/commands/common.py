@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from killcord.quantities import parse_seconds
+from killcord.budgets.policy.quantities import parse_seconds
 from killcord.sidecar.commands.options import CommandError, Format
 from killcord.sidecar.commands.output import printable, show
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from killcord import quantities
+from killcord.budgets.policy import quantities
 from killcord.sidecar.commands.common import say, show_rows
 from killcord.sidecar.commands.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
 

@@ -27,7 +27,7 @@ from killcord.sidecar.commands.common import (
 from killcord.sidecar.commands.options import DEFAULT_DATA, Format, FormatOption, TagOption, parse_tags
 
 if TYPE_CHECKING:
-    from killcord.budgets.policy import Policy
+    from killcord.budgets.policy.model import Policy
 
 app = typer.Typer()
 policy = typer.Typer(no_args_is_help=True, help="Check a policy file, or suggest one from history.")
@@ -49,7 +49,7 @@ def check(
     """Check a policy, and say which limits a run would get."""
     from killcord.budgets import explain
     from killcord.budgets.accounts import Run
-    from killcord.budgets.policy_file import load_policy
+    from killcord.budgets.policy.file import load_policy
 
     loaded = load_policy(file)
     run = Run("", 0, 0, 0, name, service, version, parse_tags(tag))
@@ -107,7 +107,7 @@ def backtest(
     """See which past runs a policy would have killed, and what it would have saved."""
     from rich.progress import BarColumn, TaskProgressColumn, TimeRemainingColumn
 
-    from killcord.budgets.policy_file import load_policy, parse_policy
+    from killcord.budgets.policy.file import load_policy, parse_policy
     from killcord.exporters.history.queries import backtest as report
     from killcord.exporters.history.queries import suggestions
     from killcord.sidecar.commands.progress import progress_bar

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import typer
 
-from killcord.quantities import parse_seconds
+from killcord.budgets.policy.quantities import parse_seconds
 from killcord.sidecar.commands import replay
 from killcord.sidecar.commands.common import say, show_rows, show_table
 from killcord.sidecar.commands.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption

@@ -19,7 +19,7 @@ def replay(
     url: UrlOption = None,
 ) -> None:
     """Run one stage again on its recorded input. The original run is untouched, and no side effect is made."""
-    from killcord.durable import replaying
+    from killcord.durable._stages import replaying
     from killcord.errors import KillcordError
     from killcord.sidecar.commands.operator import Operator
 

@@ -54,7 +54,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The sidecar does no linear algebra, and each of these threads would take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from killcord.budgets.policy_file import PolicyError
+    from killcord.budgets.policy.file import PolicyError
     from killcord.sidecar import server
     from killcord.storage.database import Unavailable
     from killcord.storage.folder import FolderError

@@ -13,13 +13,13 @@ from killcord.budgets.ledger import Ledger
 from killcord.exporters.history.queries import overview, waterfall
 from killcord.exporters.history.queries.overview import Range, Window
 from killcord.exporters.history.queries.rows import Row
+from killcord.protocol.budget_api import Name, SpanId, TraceId
 from killcord.recovery import measures, queries
 from killcord.sidecar.api.problems import ApiError
 from killcord.sidecar.api.recovery import Filter
 from killcord.sidecar.console import runs
 from killcord.sidecar.console.history import History
 from killcord.storage.database import SECOND, Database, Tx
-from killcord.wire import Name, SpanId, TraceId
 
 MAX_LIVE = 50
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from killcord.exporters.history.queries import decisions, runs
 from killcord.exporters.history.queries.rows import Connection, Row
+from killcord.protocol.budget_api import Used
 from killcord.recovery.views import in_words
-from killcord.wire import Used
 
 PAGE = 50
 CURSOR = r"^\d{1,17}:[^\x00]*$"

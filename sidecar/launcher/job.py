@@ -10,16 +10,16 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
-from killcord import context, runs
-from killcord.budgets.dimensions import DIMENSIONS
+from killcord._runs import api, context
+from killcord._runs.scope import Scope
+from killcord.budgets.policy.dimensions import DIMENSIONS
+from killcord.budgets.policy.quantities import PARSERS
 from killcord.errors import BudgetExceeded, KillcordError
-from killcord.quantities import PARSERS
-from killcord.scopes import Scope
+from killcord.protocol.budget_api import RunStatus, Used
 from killcord.sidecar.commands.common import warn
 from killcord.sidecar.commands.options import CommandError
 from killcord.sidecar.launcher.group import supervise
 from killcord.sidecar.launcher.on_demand import sidecar_for
-from killcord.wire import RunStatus, Used
 
 KILLED = 124
 _BATCH_DELAY_MS = "50"
@@ -43,7 +43,7 @@ def launch(job: Job, data: Path, url: str | None, policy: Path | None) -> int:
     """The exit status."""
     name = job.name or Path(job.command[0]).name or "command"
     try:
-        run = runs.run(name, id=job.run_id, tags=job.tags, **_parse(job.limits))
+        run = api.run(name, id=job.run_id, tags=job.tags, **_parse(job.limits))
         with sidecar_for(data, url, policy) as address:
             os.environ["KILLCORD_URL"] = address
             return _guard(run, job)
@@ -67,7 +67,7 @@ def _parse(limits: Mapping[str, str]) -> dict[str, Any]:
     return parsed
 
 
-def _guard(run: runs.Run, job: Job) -> int:
+def _guard(run: api.Run, job: Job) -> int:
     status = KILLED
     try:
         with suppress(CommandFailed), run:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from killcord import client
-from killcord.client import Ask
+from killcord._client import client
+from killcord._client.client import Ask
 from killcord.errors import KillcordError, SidecarRefused
+from killcord.protocol.budget_api import Changes
 from killcord.sidecar.commands.operator import is_served
 from killcord.sidecar.commands.options import DEFAULT_DATA, CommandError
 from killcord.storage.folder import read_address
 from killcord.testing.sidecar import Sidecar
-from killcord.wire import Changes
 
 _STOP_SECONDS = 30
 

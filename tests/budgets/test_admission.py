@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from killcord import wire
 from killcord.budgets import holds
 from killcord.budgets.admission import UnknownCall
 from killcord.budgets.books import UnknownRun
 from killcord.errors import Conflict
+from killcord.protocol import budget_api
 from killcord.storage.database import SECOND
 
 
@@ -177,8 +177,8 @@ def test_retries_of_every_layer_draw_on_one_budget(bench):
     bench.open(retries=2)
     bench.call(retry=True)
     for _ in range(2):
-        assert bench.do("charge", wire.Charge(id="x", run_id="r", kind="retry")).decision == "continue"
-    assert bench.do("charge", wire.Charge(id="y", run_id="r", kind="retry", optional=True)).decision == "kill"
+        assert bench.do("charge", budget_api.Charge(id="x", run_id="r", kind="retry")).decision == "continue"
+    assert bench.do("charge", budget_api.Charge(id="y", run_id="r", kind="retry", optional=True)).decision == "kill"
     assert bench.status().decision == "continue"
     assert bench.call(retry=True).kill.reason == "retry_budget_exceeded"
     assert bench.counter("retry_nano_usd") == 350_000
@@ -244,7 +244,9 @@ def test_a_burst_from_a_new_tenant_shares_one_account(bench):
 class TestRunsInsideRuns:
     @staticmethod
     def open_inside(bench, run, outer="r", agents=(), **limits):
-        request = wire.OpenRun(id=run, name=run, outer_run_id=outer, outer_agents=agents, limits=wire.Limits(**limits))
+        request = budget_api.OpenRun(
+            id=run, name=run, outer_run_id=outer, outer_agents=agents, limits=budget_api.Limits(**limits)
+        )
         return bench.do("open_run", request)
 
     def test_they_draw_on_every_run_around_them_and_are_counted_once(self, bench):

@@ -6,15 +6,17 @@ import random
 
 import pytest
 
-from killcord import wire
 from killcord.errors import Conflict
+from killcord.protocol import budget_api
 from tests.otlp import agent, chat, request, run_id, span
 
 DAILY = "window: day, limits: {steps: 3}"
 
 
 def open_run(bench, run, name, outer=None, outer_agents=(), **tags):
-    bench.do("open_run", wire.OpenRun(id=run, name=name, outer_run_id=outer, outer_agents=outer_agents, tags=tags))
+    bench.do(
+        "open_run", budget_api.OpenRun(id=run, name=name, outer_run_id=outer, outer_agents=outer_agents, tags=tags)
+    )
 
 
 def answered(bench, run, agents=()):
@@ -123,7 +125,7 @@ class TestIdentity:
     def test_an_id_of_a_request_in_one_run_does_not_answer_for_another(self, bench):
         for run in "ab":
             bench.open(run)
-            bench.do("charge", wire.Charge(id="1", run_id=run, kind="retry"))
+            bench.do("charge", budget_api.Charge(id="1", run_id=run, kind="retry"))
             assert bench.status(run).used.retries == 1
         bench.reserve("call-1", "a")
         with pytest.raises(Conflict, match="belongs to another run"):

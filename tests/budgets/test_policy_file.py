@@ -1,6 +1,6 @@
 import pytest
 
-from killcord.budgets.policy_file import PolicyError, load_policy, parse_policy
+from killcord.budgets.policy.file import PolicyError, load_policy, parse_policy
 
 POLICY = """\
 budgets:

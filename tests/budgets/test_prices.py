@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 
-from killcord.budgets.policy_file import parse_policy
-from killcord.budgets.prices import Prices, Usage
+from killcord.budgets.policy.file import parse_policy
+from killcord.budgets.policy.prices import Prices, Usage
 from tests.otlp import NOW
 
 

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import pytest
 
-from killcord import wire
+from killcord.protocol import budget_api
 from killcord.storage.database import DAY
 from tests.otlp import NOW, agent, chat, request, run_id, span, tool, usage
 
@@ -220,7 +220,7 @@ class TestKills:
         assert (bench.status(run_id(root)).state, bench.counter("kills")) == ("abandoned", 0)
         assert (
             bench.send(request(chat(parent=root, start=60, end=61))).kills[run_id(root)].reason
-            == wire.Reason.WALL_CLOCK
+            == budget_api.Reason.WALL_CLOCK
         )
 
     @pytest.mark.parametrize("caller_reports", [False, True])

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from dashboards.source.__main__ import files
-from killcord.budgets.policy_file import load_policy
+from killcord.budgets.policy.file import load_policy
 from tests.dashboards.simulation import DASHBOARDS, RULES, promtool
 from tests.dashboards.stack import COMPOSE, ROOT
 from tests.support import program

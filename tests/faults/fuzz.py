@@ -14,13 +14,13 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["killcord"]):
-    from killcord.budgets.policy_file import PolicyError, parse_policy
+    from killcord._gate.events import EventReader
+    from killcord._gate.reading import Reading
+    from killcord.budgets.policy.file import PolicyError, parse_policy
     from killcord.collector import otlp_json
     from killcord.collector.content import drop_content
     from killcord.collector.errors import Refusal
     from killcord.collector.span_table import span_table
-    from killcord.gate.events import EventReader
-    from killcord.gate.readers import Reading
     from killcord.sidecar.assembly import SCHEMAS
     from killcord.storage.migrations import migrate
     from killcord.storage.spool import Spool

@@ -12,7 +12,8 @@ import pytest
 import requests
 
 import killcord
-from killcord.client import Ask, Client
+from killcord._client.client import Ask, Client
+from killcord.protocol.budget_api import Decision, OpenRun
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Sidecar as Assembly
 from killcord.sidecar.settings import Settings
@@ -22,7 +23,6 @@ from killcord.storage.migrations import migrate
 from killcord.storage.postgres import Postgres
 from killcord.storage.schema import SCHEMA
 from killcord.testing import Sidecar
-from killcord.wire import Decision, OpenRun
 from tests import command
 from tests.exporters.receiver import Receiver
 from tests.exporters.scraping import Exporter

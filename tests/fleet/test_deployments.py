@@ -11,7 +11,7 @@ import requests
 import yaml
 
 from examples.replacement_parts.harness.runner import run_trials
-from killcord.budgets.policy_file import parse_policy
+from killcord.budgets.policy.file import parse_policy
 from tests import command, seaweed
 from tests.dashboards.stack import COMPOSE, ROOT
 from tests.fleet.fleet import start_fleet

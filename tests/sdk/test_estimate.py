@@ -12,8 +12,8 @@ from pydoc_data.topics import topics
 import bpe_openai
 import pytest
 
-from killcord.estimate import estimate_tokens
-from killcord.models import UNKNOWN_MAX_OUTPUT, max_output_tokens
+from killcord._gate.estimates.models import UNKNOWN_MAX_OUTPUT, max_output_tokens
+from killcord._gate.estimates.text import estimate_tokens
 
 chance = random.Random(7)
 ORDERS = [{"id": i, "customer": chance.choice(["Ada", "Li Wei"]), "total": chance.random() * 90} for i in range(100)]

@@ -6,7 +6,7 @@ import subprocess
 import pydantic
 import pytest
 
-from killcord.redaction import REMOVED, error_text, redact, without_message
+from killcord.protocol.redaction import REMOVED, error_text, redact, without_message
 
 S = "FAKE0secret0value"
 LEAKS = [

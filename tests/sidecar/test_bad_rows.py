@@ -3,9 +3,9 @@
 import pytest
 from prometheus_client import CollectorRegistry
 
-from killcord import wire
 from killcord.budgets.sweep import review_deadlines
-from killcord.durable import wire as durable
+from killcord.protocol import budget_api
+from killcord.protocol import recovery_api as durable
 from killcord.recovery import claims, measures
 from killcord.recovery import sweep as recovery_sweep
 from killcord.sidecar import expiry
@@ -68,7 +68,7 @@ def test_deadlines_fire_and_holds_expire_beside_a_row_that_cannot_be_read(bench,
 
 def test_leases_end_beside_an_operation_that_cannot_be_read(whole_sidecar, clock):
     db = whole_sidecar.sidecar.db
-    whole_sidecar.do("open_run", wire.OpenRun(id="r", name="job"))
+    whole_sidecar.do("open_run", budget_api.OpenRun(id="r", name="job"))
 
     def claim(tx, key):
         run = whole_sidecar.sidecar.ledger.status(tx, "r")

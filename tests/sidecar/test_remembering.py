@@ -5,8 +5,8 @@ import random
 import pytest
 
 import killcord
-from killcord import wire
 from killcord.errors import Conflict
+from killcord.protocol import budget_api
 from killcord.recovery import queries
 from killcord.storage import archive, expiry
 from tests.otlp import agent, chat, request, run_id, span, tool, usage
@@ -44,12 +44,12 @@ class Busy:
         return self.db.read(lambda tx: queries.dead_letters(tx, {}, queries.Paging())).total
 
     def deliver(self, run="order-17", error=None, **opening):
-        self.do("open_run", wire.OpenRun(id=run, name="job", **opening))
+        self.do("open_run", budget_api.OpenRun(id=run, name="job", **opening))
         call = {"id": f"call-{self.clock()}", "run_id": run, "usd": 0.01}
-        if (decision := self.do("reserve", wire.Reserve(**call))).kill:
+        if (decision := self.do("reserve", budget_api.Reserve(**call))).kill:
             return decision
-        self.do("settle", wire.Settle(**call))
-        return self.do("end_run", wire.EndRun(run_id=run, error=error))
+        self.do("settle", budget_api.Settle(**call))
+        return self.do("end_run", budget_api.EndRun(run_id=run, error=error))
 
 
 @pytest.fixture
@@ -142,10 +142,10 @@ def test_a_late_twin_or_wrapper_of_a_counted_call_adds_nothing(busy):
 
 @pytest.mark.parametrize("known_by", [{"killcord.call.id": "c"}, {"gen_ai.response.id": "resp-1"}])
 def test_a_late_span_of_a_guarded_call_adds_nothing(crowded, known_by):
-    crowded.do("open_run", wire.OpenRun(id="r", name="job", resumable=False))
-    crowded.do("reserve", wire.Reserve(id="c", run_id="r", usd=0.01))
-    crowded.do("settle", wire.Settle(id="c", run_id="r", usd=0.01, response_id="resp-1"))
-    crowded.do("end_run", wire.EndRun(run_id="r"))
+    crowded.do("open_run", budget_api.OpenRun(id="r", name="job", resumable=False))
+    crowded.do("reserve", budget_api.Reserve(id="c", run_id="r", usd=0.01))
+    crowded.do("settle", budget_api.Settle(id="c", run_id="r", usd=0.01, response_id="resp-1"))
+    crowded.do("end_run", budget_api.EndRun(run_id="r"))
     crowded.wait(20 * HOUR)
     assert crowded.count("holds") == 0
     crowded.send(request(chat(more={"killcord.run.id": "r"} | known_by)))
@@ -153,7 +153,7 @@ def test_a_late_span_of_a_guarded_call_adds_nothing(crowded, known_by):
 
 
 def test_a_run_resumed_months_later_is_one_row_with_a_fresh_budget_and_closes_its_dead_letter(crowded):
-    opening = {"limits": wire.Limits(steps=1), "tags": {"tenant": "acme"}}
+    opening = {"limits": budget_api.Limits(steps=1), "tags": {"tenant": "acme"}}
     crowded.deliver(error="KeyError: sku", **opening)
     crowded.wait(90 * DAY)
     assert (crowded.count("runs"), crowded.open_letters()) == (0, 1)

@@ -6,9 +6,9 @@ from typing import Any
 
 from killcord.budgets import backtest
 from killcord.budgets.backtest import PastRun
-from killcord.budgets.dimensions import NANO
 from killcord.budgets.history import Call
-from killcord.budgets.policy import Policy
+from killcord.budgets.policy.dimensions import NANO
+from killcord.budgets.policy.model import Policy
 from killcord.exporters.history.queries.rows import Connection, Row
 
 KILL_COLUMNS = (

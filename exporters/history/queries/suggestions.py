@@ -4,7 +4,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 
 import yaml
 
-from killcord.budgets.policy_file import PolicyError, parse_policy
+from killcord.budgets.policy.file import PolicyError, parse_policy
 from killcord.exporters.history.queries.rows import Connection, Row, rows
 
 HEADROOM = 2

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 import killcord
 from killcord.durable import Approval, ApprovalRequired, Params, Rejected, Retryable, Undo, compensate, verify
-from killcord.durable.values import as_json
+from killcord.durable._values.encoding import as_json
 from killcord.testing import Sidecar
 from tests import command
 from tests.support import eventually

@@ -10,7 +10,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 import killcord
-from killcord.durable import Gap, StageFailed, attempt, failures
+from killcord.durable import Gap, StageFailed, _failures, attempt
 from killcord.testing import Reply
 
 pytestmark = pytest.mark.usefixtures("sidecar")
@@ -241,8 +241,8 @@ def test_values_are_json_and_never_pickles():
 def test_a_retry_after_header_is_respected_and_backoff_is_jittered():
     request = httpx.Request("GET", "http://127.0.0.1/")
     error = httpx.HTTPStatusError("", request=request, response=httpx.Response(429, headers={"Retry-After": "7"}))
-    assert (failures.is_mechanical(error), failures.pause(0.5, 1, error)) == (True, 7)
-    pauses = {failures.pause(0.5, 3) for _ in range(20)}
+    assert (_failures.is_mechanical(error), _failures.pause(0.5, 1, error)) == (True, 7)
+    pauses = {_failures.pause(0.5, 3) for _ in range(20)}
     assert len(pauses) > 1
     assert all(1 <= pause <= 2 for pause in pauses)
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from killcord.gate.apis import APIS, api_at
-from killcord.gate.events import EventReader
-from killcord.gate.readers import Reading
-from killcord.gate.requests import ModelRequest
+from killcord._gate.events import EventReader
+from killcord._gate.providers.table import APIS, api_at
+from killcord._gate.reading import Reading
+from killcord._gate.requests import ModelRequest
 from killcord.testing import Reply, Request, ToolCall
 from killcord.testing.formats import FORMATS
 

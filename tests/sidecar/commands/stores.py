@@ -14,7 +14,7 @@ from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from killcord import connect
-from killcord.budgets.policy_file import parse_policy
+from killcord.budgets.policy.file import parse_policy
 from killcord.sidecar import cli, expiry
 from killcord.sidecar.assembly import Sidecar
 from killcord.sidecar.settings import Settings

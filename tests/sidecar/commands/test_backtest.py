@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from killcord import connect, wire
-from killcord.budgets.policy_file import load_policy, parse_policy
+from killcord import connect
+from killcord.budgets.policy.file import load_policy, parse_policy
 from killcord.exporters.history.queries import backtest
+from killcord.protocol import budget_api
 from killcord.storage.database import SECOND
 from tests import otlp
 from tests.sidecar.commands.stores import killcord, query, recording
@@ -64,16 +65,18 @@ def live_through(events, data, policy=None):
 
 def guarded_step(sidecar, run, what, call):
     if what == "open":
-        opening = wire.OpenRun(id=run["id"], name="job", service="shop", tags={"tenant": run["tenant"]})
+        opening = budget_api.OpenRun(id=run["id"], name="job", service="shop", tags={"tenant": run["tenant"]})
         return sidecar.do("open_run", opening)
     if what == "end":
-        return sidecar.do("end_run", wire.EndRun(run_id=run["id"]))
+        return sidecar.do("end_run", budget_api.EndRun(run_id=run["id"]))
     agent, model, tokens, output = what
     same = {"id": call, "run_id": run["id"]}
-    ask = wire.Reserve(**same, agents=[agent], model=model, input_tokens=tokens, max_output_tokens=output)
+    ask = budget_api.Reserve(**same, agents=[agent], model=model, input_tokens=tokens, max_output_tokens=output)
     if (decision := sidecar.do("reserve", ask)).kill:
         return decision
-    return sidecar.do("settle", wire.Settle(**same, usage=wire.TokenUsage(input_tokens=tokens, output_tokens=output)))
+    return sidecar.do(
+        "settle", budget_api.Settle(**same, usage=budget_api.TokenUsage(input_tokens=tokens, output_tokens=output))
+    )
 
 
 def reported_step(run, what, at):
@@ -202,7 +205,7 @@ def test_retries_count(data, clock):
     with recording(data, clock) as sidecar:
         guarded_step(sidecar, {"id": "r", "tenant": "a"}, "open", "")
         for number in "123":
-            sidecar.do("charge", wire.Charge(id=number, run_id="r", kind="retry"))
+            sidecar.do("charge", budget_api.Charge(id=number, run_id="r", kind="retry"))
     assert [try_policy(f"per: run, limits: {{retries: {most}}}")["killed"] for most in (2, 3)] == [1, 0]
 
 

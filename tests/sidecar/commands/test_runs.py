@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from killcord import client, connect, wire
+from killcord import connect
+from killcord._client import client
 from killcord.exporters.history.queries import runs
 from killcord.exporters.history.queries.agents import as_tree
+from killcord.protocol import budget_api
 from tests import otlp
 from tests.sidecar.commands.stores import killcord, pipeline, recording
 
@@ -100,9 +102,11 @@ def live(shared_sidecar, data, monkeypatch, request):
     """A run that has used one of its four steps."""
     monkeypatch.setenv("KILLCORD_DATA", str(shared_sidecar.data))
     run, agent = f"{request.node.name}/1", client.current(shared_sidecar.url)
-    agent.post("/v1/runs", wire.OpenRun(id=run, name=MARKUP, limits=wire.Limits(steps=4)), wire.Decision)
-    agent.post("/v1/calls", wire.Reserve(id=run, run_id=run), wire.Decision)
-    agent.post("/v1/calls/settle", wire.Settle(id=run, run_id=run), wire.Decision)
+    agent.post(
+        "/v1/runs", budget_api.OpenRun(id=run, name=MARKUP, limits=budget_api.Limits(steps=4)), budget_api.Decision
+    )
+    agent.post("/v1/calls", budget_api.Reserve(id=run, run_id=run), budget_api.Decision)
+    agent.post("/v1/calls/settle", budget_api.Settle(id=run, run_id=run), budget_api.Decision)
     return run
 
 

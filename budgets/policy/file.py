@@ -1,0 +1,209 @@
+"""Reads a policy from YAML. It walks YAML's nodes, not its values, so that each mistake can name its line."""
+
+import re
+from collections.abc import Callable, Collection
+from decimal import Decimal
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NoReturn, TypeVar
+from unicodedata import normalize
+
+import yaml
+
+from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
+from killcord.budgets.policy.model import WINDOWS, Budget, Policy
+from killcord.budgets.policy.prices import Prices, Tier
+from killcord.budgets.policy.quantities import PARSERS, parse_usd
+
+T = TypeVar("T")
+
+MAX_BYTES = 1 << 20
+_MAX_PRICE = 10_000
+_RESERVED = ("code", "built-in", "operator")
+_LABELS = ("run", "agent", "service", "version", "conversation", "tenant")
+_ATTRIBUTES = {"service.name": "service", "service.version": "version", "gen_ai.agent.name": "agent"}
+_SPACES = str.maketrans("\xa0\u202f", "  ")
+_JOINERS = re.compile(r"(?<=[^ -~])[\u200c\u200d](?=[^ -~])")
+"""Emoji and some scripts need these between their characters."""
+_YAML_FIXES = {
+    "```": "Remove the lines with ```, which are not part of the policy",
+    "\t": "Indent with spaces, not tabs",
+    "\xa0": "There is a no-break space here, as in text copied from a web page: retype it as a plain one",
+    "\uff1a": "There is a full-width colon here: retype it as a plain one",
+    "*": "Put quotes around a name that starts with *",
+    "---": "A policy is one document: remove this ---",
+}
+_PRICE_KEYS = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+
+
+class PolicyError(Exception):
+    """Names the file, the place in it and the fix."""
+
+
+def load_policy(path: Path) -> Policy:
+    try:
+        with path.open("rb") as file:
+            return parse_policy(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise PolicyError(f"{path}: cannot be read: {error.strerror}.") from error
+
+
+def parse_policy(source: bytes | str, name: str = "policy") -> Policy:
+    if len(source) > MAX_BYTES:
+        raise PolicyError(f"{name}: is larger than 1 MiB. Use `per` to give many tenants one budget each.")
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        if root is None:
+            # An editor that is saving leaves the file empty for a moment, which must not lift every limit.
+            raise PolicyError(f"{name}: is empty. Write `budgets: []` for a policy with no budgets.")
+        return _Reader(name).policy(root)
+    except yaml.MarkedYAMLError as error:
+        place = f":{error.problem_mark.line + 1}:{error.problem_mark.column + 1}" if error.problem_mark else ""
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise PolicyError(f"{name}{place}: is not valid YAML: {problem}. {_yaml_fix(source, error)}.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        problem = str(error).splitlines()[0]
+        raise PolicyError(f"{name}: is not text that YAML allows ({problem}). Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise PolicyError(f"{name}: is nested too deeply to be a policy.") from error
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._merged: dict[int, dict[str, yaml.Node]] = {}
+
+    def policy(self, root: yaml.Node) -> Policy:
+        top = self.fields(root, "the policy", ("budgets", "prices", "fallback_price"))
+        budgets: dict[str, Budget] = {}
+        if listed := top.get("budgets"):
+            if not isinstance(listed, yaml.SequenceNode):
+                self.fail(listed, "budgets must be a list. Start each budget with `- name:`, or write `budgets: []`")
+            for node in listed.value:
+                budget = self.budget(node)
+                if budgets.setdefault(budget.name, budget) is not budget:
+                    self.fail(node, f"two budgets are named {budget.name!r}. Rename one")
+        models = self.fields(top["prices"], "prices") if "prices" in top else {}
+        overrides = {model: self.price(node, f"the price of {model}") for model, node in models.items()}
+        fallback = self.price(top["fallback_price"], "fallback_price") if "fallback_price" in top else None
+        return Policy(list(budgets.values()), Prices(overrides, fallback))
+
+    def budget(self, node: yaml.Node) -> Budget:
+        fields = self.fields(node, "a budget", ("name", "per", "limits", "window", "match", "mode"), required=3)
+        name, per = self.text(fields["name"], "name"), self.text(fields["per"], "per")
+        if name in _RESERVED:
+            self.fail(fields["name"], f"the name {name!r} is killcord's own. Choose another")
+        self.check_label(fields["per"], "per is", per)
+        limits = self.fields(fields["limits"], "limits", DIMENSIONS)
+        if not limits:
+            self.fail(fields["limits"], "limits is empty. Set at least one, such as `steps: 50`")
+        conditions = self.fields(fields["match"], "match") if "match" in fields else {}
+        for key, value in conditions.items():
+            self.check_label(value, "match has the key", key)
+        budget = Budget(
+            name=normalize("NFC", name),
+            per=per,
+            limits={key: DIMENSIONS[key].inward(self.parsed(v, key, PARSERS[key])) for key, v in limits.items()},
+            window=self.choice(fields["window"], "window", WINDOWS) if "window" in fields else None,
+            match={key: self.texts(value, f"match.{key}") for key, value in conditions.items()},
+            shadow="mode" in fields and self.choice(fields["mode"], "mode", ("enforce", "shadow")) == "shadow",
+        )
+        if per == "run" and budget.window:
+            self.fail(fields["window"], "a run's budget lasts as long as the run. Remove window, or change per")
+        if per == "run" and "agent" in conditions:
+            self.fail(conditions["agent"], "a run has many agents. Write `per: agent` to limit this one")
+        for key in limits:
+            if budget.shared and key not in SPEND:
+                self.fail(limits[key], f"{key} applies within one run. Move it to a `per: run` budget")
+        return budget
+
+    def check_label(self, node: yaml.Node, what: str, label: str) -> None:
+        """Any other word is a tag, and a budget on a tag that no run has would silently limit nothing."""
+        plain = normalize("NFKC", label).lower()
+        if label not in _LABELS and (meant := get_close_matches(_ATTRIBUTES.get(plain, plain), _LABELS, 1, 0.85)):
+            self.fail(node, f"{what} {label!r}, which would be read as a tag. Write {meant[0]!r}")
+
+    def price(self, node: yaml.Node, what: str) -> Tier:
+        prices: dict[str, Decimal] = {}
+        for key, value in self.fields(node, what, _PRICE_KEYS, required=2).items():
+            prices[key] = self.parsed(value, key, parse_usd)
+            if prices[key] > _MAX_PRICE:
+                self.fail(value, f"{key} is above ${_MAX_PRICE:,}. Prices are dollars for a million tokens")
+        return Tier.of(prices)
+
+    def fields(
+        self, node: yaml.Node, what: str, known: Collection[str] | None = None, required: int = 0
+    ) -> dict[str, yaml.Node]:
+        """A mapping's values by key. The first `required` of the `known` keys must be there."""
+        if not isinstance(node, yaml.MappingNode):
+            self.fail(node, f"{what} must be `key: value` pairs. Check the indentation, and put a space after `:`")
+        own: dict[str, yaml.Node] = {}
+        inherited: dict[str, yaml.Node] = {}
+        for key_node, value in node.value:
+            key = self.text(key_node, f"a key of {what}")
+            if key == "<<":
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if id(base) not in self._merged or (known and self._merged[id(base)].keys() - set(known)):
+                        self._merged[id(base)] = self.fields(base, what, known)
+                    inherited = self._merged[id(base)] | inherited
+            elif known is not None and key not in known:
+                self.fail(key_node, f"{what} has no key {key!r}. {_suggestion(key, known)}")
+            elif own.setdefault(key, value) is not value:
+                self.fail(key_node, f"{key} is set twice in {what}. Remove one, or start a new budget with `- `")
+        found = inherited | own
+        for key in list(known or ())[:required]:
+            if key not in found:
+                self.fail(node, f"{what} needs `{key}`. Add it")
+        return found
+
+    def text(self, node: yaml.Node, what: str) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            self.fail(node, f"{what} must be a single value. Remove the brackets or the indented lines")
+        value = str(node.value).strip()
+        if not value or node.tag.endswith(":null"):
+            self.fail(node, f"{what} has no value. Give it one, or remove it")
+        if len(value) > 256 or not _JOINERS.sub("", value.translate(_SPACES)).isprintable():
+            self.fail(node, f"{what} must be one line of at most 256 printable characters. Retype it")
+        if value[0] in "\u201c\u201d\u2018\u2019\u201e":
+            self.fail(node, f"{what} is in curly quotes, which would be part of the value. Use straight ones")
+        return value
+
+    def texts(self, node: yaml.Node, what: str) -> frozenset[str]:
+        items = node.value if isinstance(node, yaml.SequenceNode) and node.value else [node]
+        values = [self.text(item, what) for item in items]
+        if any("*" in value for value in values):
+            self.fail(node, f"{what} has a *, and match takes no patterns. List the values, or remove it to match all")
+        # What looks the same on the page must match, or the budget would silently not apply.
+        return frozenset(values + [normalize("NFC", value.translate(_SPACES)) for value in values])
+
+    def choice(self, node: yaml.Node, what: str, choices: Collection[str]) -> str:
+        value = self.text(node, what).lower()
+        if value not in choices:
+            self.fail(node, f"{what} cannot be {value!r}. Use one of: {', '.join(choices)}")
+        return value
+
+    def parsed(self, node: yaml.Node, what: str, parse: Callable[[str], T]) -> T:
+        try:
+            return parse(self.text(node, what))
+        except ValueError as error:
+            self.fail(node, f"{what}: {error}")
+
+    def fail(self, node: yaml.Node, problem: str) -> NoReturn:
+        end = "" if problem.endswith("?") else "."
+        raise PolicyError(f"{self._name}:{node.start_mark.line + 1}:{node.start_mark.column + 1}: {problem}{end}")
+
+
+def _yaml_fix(source: bytes | str, error: yaml.MarkedYAMLError) -> str:
+    """YAML notices a mistake on its line or on the next."""
+    lines = (source.decode(errors="replace") if isinstance(source, bytes) else source).splitlines()
+    at = error.problem_mark.line if error.problem_mark else 0
+    fixes = (fix for line in lines[max(at - 1, 0) : at + 1][::-1] for sign, fix in _YAML_FIXES.items() if sign in line)
+    return next(fixes, "Check the indentation, brackets and quotes, and put a space after each `:`")
+
+
+def _suggestion(key: str, known: Collection[str]) -> str:
+    if key[0].isdigit():
+        return "Inside braces a comma ends the value: write the number without one, as in 500k or 1.50"
+    if meant := get_close_matches(key.lower(), known, 1):
+        return f"Did you mean {meant[0]!r}?"
+    return f"Use one of: {', '.join(known)}"

@@ -1,0 +1,114 @@
+"""A policy's budgets, and which of them apply to a run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+from killcord.budgets.policy.dimensions import NANO, Limits
+from killcord.budgets.policy.prices import Prices
+from killcord.storage.database import DAY, HOUR, SECOND
+
+BUILT_IN: Limits = {
+    "steps": 1000,
+    "tokens": 100_000_000,
+    "usd": 100 * NANO,
+    "seconds": DAY,
+    "tool_calls": 5000,
+    "retries": 500,
+}
+"""Fills in what neither the policy nor the code limits for a run."""
+
+WINDOWS = ("hour", "day", "month")
+FOREVER = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Budget:
+    name: str
+    per: str
+    limits: Limits
+    window: str | None = None
+    match: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    shadow: bool = False
+
+    @property
+    def shared(self) -> bool:
+        """Whether its accounts span runs."""
+        return self.window is not None or self.per not in ("run", "agent")
+
+    def covers(self, agent: str) -> bool:
+        return "agent" not in self.match or agent in self.match["agent"]
+
+    def scopes(self, label: str | None, agents: Sequence[str]) -> Iterable[str]:
+        """The values of `per` whose accounts a call inside these agents draws on. `label` is its run's."""
+        if self.per == "agent":
+            return filter(self.covers, dict.fromkeys(agents))
+        return (label,) if label is not None and ("agent" not in self.match or any(map(self.covers, agents))) else ()
+
+    def period(self, at: int) -> tuple[int, int]:
+        """The start and end of the UTC window that holds this moment."""
+        if self.window is None:
+            return 0, FOREVER
+        if self.window == "month":
+            first = datetime.fromtimestamp(at // DAY * DAY // SECOND, UTC).replace(day=1)
+            following = (first + timedelta(days=32)).replace(day=1)
+            return int(first.timestamp()) * SECOND, min(int(following.timestamp()) * SECOND, FOREVER)
+        length = HOUR if self.window == "hour" else DAY
+        return at - at % length, min(at - at % length + length, FOREVER)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The budgets whose `match` a run meets, apart from any condition on the agent."""
+
+    run: tuple[Budget, ...]
+    agent: tuple[Budget, ...]
+    shared: tuple[Budget, ...]
+    unset: Limits
+    """The built-in limits that no enforced budget here replaces."""
+
+
+class Policy:
+    def __init__(self, budgets: Sequence[Budget] = (), prices: Prices | None = None) -> None:
+        self.budgets = tuple(budgets)
+        self.prices = prices or Prices()
+        self._keys = sorted({key for budget in budgets for key in budget.match} - {"agent"})
+        # Each budget is filed under one of its conditions, so that a run meets only those that might apply.
+        self._filed: dict[tuple[str, str] | None, list[int]] = defaultdict(list)
+        for position, budget in enumerate(budgets):
+            key = next((key for key in budget.match if key != "agent"), None)
+            for condition in [(key, value) for value in budget.match[key]] if key else [None]:
+                self._filed[condition].append(position)
+        self._plan_cached = lru_cache(maxsize=4096)(self._plan)
+
+    def plan(self, labels: Mapping[str, str]) -> Plan:
+        return self._plan_cached(tuple((key, labels[key]) for key in self._keys if key in labels))
+
+    def shares(self, runs: Iterable[Mapping[str, str]]) -> list[tuple[Budget, str | None]]:
+        """The shared budgets that match any of these runs' labels, each once for each value of its `per`."""
+        found = (
+            (budget, None if budget.per == "agent" else labels[budget.per])
+            for labels in runs
+            for budget in self.plan(labels).shared
+            if budget.per == "agent" or budget.per in labels
+        )
+        return list(dict.fromkeys(found))
+
+    def _plan(self, labels: tuple[tuple[str, str], ...]) -> Plan:
+        values = dict(labels)
+        candidates = sorted(position for condition in (None, *labels) for position in self._filed.get(condition, ()))
+        met = [
+            budget
+            for budget in map(self.budgets.__getitem__, candidates)
+            if all(key == "agent" or values.get(key) in allowed for key, allowed in budget.match.items())
+        ]
+        run = tuple(budget for budget in met if budget.per == "run")
+        enforced = {name for budget in run if not budget.shadow for name in budget.limits}
+        return Plan(
+            run=run,
+            agent=tuple(budget for budget in met if budget.per == "agent" and not budget.shared),
+            shared=tuple(budget for budget in met if budget.shared),
+            unset={name: limit for name, limit in BUILT_IN.items() if name not in enforced},
+        )

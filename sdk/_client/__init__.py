@@ -1,0 +1,1 @@
+"""The connection to the sidecar, and what goes over it in the background."""

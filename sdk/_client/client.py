@@ -1,0 +1,217 @@
+"""Requests to the sidecar, sync and async, which ride out a restart.
+
+Logic that both sync and async callers need is written once, as a `Flow`: a generator that yields each `Ask` and is
+sent the reply, or has the error raised at the `yield`. `Client.drive` and `Client.adrive` run one.
+"""
+
+import math
+import os
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, cast
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
+
+from killcord._client.connections import Answer, Connections
+from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
+from killcord.protocol.budget_api import Problem, RunStatus
+
+DEFAULT_URL = "http://127.0.0.1:4318"
+DEFAULT_PATIENCE = 10.0
+_PASSING_TROUBLE = {429, 502, 503, 504}
+
+T = TypeVar("T")
+R = TypeVar("R", bound=BaseModel)
+
+
+@dataclass(slots=True)
+class Ask:
+    path: str
+    body: BaseModel | bytes | None = None
+    """Absent for a GET. Bytes are protobuf."""
+    reply: type[BaseModel] | None = None
+    patience: float | None = None
+    """For how many seconds to keep trying, if not the client's own setting. 0 tries once."""
+    timeout: float = 5.0
+    """For one try."""
+    deadline: float = math.inf
+    """When to give up whatever the patience, by `time.monotonic`."""
+
+
+Flow: TypeAlias = Generator[Ask, Any, T]
+
+
+def ask_status(run_id: str, **options: Any) -> Ask:
+    return Ask(f"/v1/runs/{quote(run_id, safe='')}", reply=RunStatus, **options)
+
+
+class _TryAgain(Exception):
+    pass
+
+
+class _SidecarTrouble(_TryAgain):
+    """A sidecar answered, and this is what it said."""
+
+
+class Client:
+    """Raises `SidecarRefused` for a `Problem`, and `SidecarUnavailable` once its patience has run out."""
+
+    def __init__(self, url: str, token: str | None = None, patience: float = DEFAULT_PATIENCE) -> None:
+        self.url = url.rstrip("/")
+        self.token = token
+        self.patience = patience
+        if token and not (token.isascii() and token.isprintable()):
+            raise ValueError("the token has characters that cannot go in a header")
+        self._connections = Connections(self.url, {"Authorization": f"Bearer {token}"} if token else {})
+
+    def post(self, path: str, body: BaseModel, reply: type[R], *, patience: float | None = None) -> R:
+        return cast(R, self.send(Ask(path, body, reply, patience)))
+
+    def get(self, path: str, reply: type[R], *, patience: float | None = None) -> R:
+        return cast(R, self.send(Ask(path, None, reply, patience)))
+
+    async def apost(self, path: str, body: BaseModel, reply: type[R], *, patience: float | None = None) -> R:
+        return cast(R, await self.asend(Ask(path, body, reply, patience)))
+
+    async def aget(self, path: str, reply: type[R], *, patience: float | None = None) -> R:
+        return cast(R, await self.asend(Ask(path, None, reply, patience)))
+
+    def send(self, ask: Ask) -> Any:
+        request, began, cause = self._encode(ask), time.monotonic(), None
+        while True:
+            try:
+                return self._decode(ask, self._connections.exchange(request, _timeout(ask)))
+            except (OSError, _TryAgain) as error:
+                time.sleep(self._pause(ask, began, cause := _cause(cause, error)))
+
+    async def asend(self, ask: Ask) -> Any:
+        import anyio
+
+        request, began, cause = self._encode(ask), time.monotonic(), None
+        while True:
+            try:
+                return self._decode(ask, await self._connections.aexchange(request, _timeout(ask)))
+            except (OSError, _TryAgain) as error:
+                await anyio.sleep(self._pause(ask, began, cause := _cause(cause, error)))
+
+    def drive(self, flow: Flow[T]) -> T:
+        try:
+            ask = next(flow)
+            while True:
+                try:
+                    reply = self.send(ask)
+                except BaseException as error:
+                    ask = flow.throw(error)
+                else:
+                    ask = flow.send(reply)
+        except StopIteration as end:
+            return cast(T, end.value)
+
+    async def adrive(self, flow: Flow[T]) -> T:
+        try:
+            ask = next(flow)
+            while True:
+                try:
+                    reply = await self.asend(ask)
+                except BaseException as error:
+                    ask = flow.throw(error)
+                else:
+                    ask = flow.send(reply)
+        except StopIteration as end:
+            return cast(T, end.value)
+
+    def close(self) -> None:
+        """Close the idle connections. The client can still be used."""
+        self._connections.close()
+
+    def _encode(self, ask: Ask) -> bytes:
+        if isinstance(ask.body, BaseModel):
+            return self._connections.request(ask.path, ask.body.model_dump_json().encode(), "application/json")
+        return self._connections.request(ask.path, ask.body, "application/x-protobuf")
+
+    def _decode(self, ask: Ask, answer: Answer) -> Any:
+        if answer.status in _PASSING_TROUBLE:
+            said = _message(ask, answer)
+            raise _SidecarTrouble(said) if said else _TryAgain(f"it answered {answer.status}")
+        try:
+            if 200 <= answer.status < 300:
+                return ask.reply and ask.reply.model_validate_json(answer.body)
+            problem = Problem.model_validate_json(answer.body)
+        except ValidationError:
+            problem = Problem(error="unexpected", message=f"it answered {answer.status}, and not as a sidecar would")
+            if ask.reply or answer.status >= 500:
+                raise self._absent(problem.message) from None
+        if answer.status >= 500:
+            raise self._troubled(problem.message)
+        raise SidecarRefused(answer.status, problem)
+
+    def _pause(self, ask: Ask, began: float, error: Exception) -> float:
+        now = time.monotonic()
+        left = min(began + (self.patience if ask.patience is None else ask.patience), ask.deadline) - now
+        if left <= 0:
+            explain = self._troubled if isinstance(error, _SidecarTrouble) else self._absent
+            raise explain(str(error) or "timed out") from None
+        return min(left, 0.25, 0.01 + (now - began) / 2)
+
+    def _troubled(self, said: str) -> SidecarUnavailable:
+        return SidecarUnavailable(f"The killcord sidecar at {self.url} is running, but cannot serve this. {said}")
+
+    def _absent(self, why: str) -> SidecarUnavailable:
+        return SidecarUnavailable(
+            f"No killcord sidecar answers at {self.url} ({why}). "
+            "Start one with `killcord serve`, or set KILLCORD_URL to the address of yours."
+        )
+
+
+def _message(ask: Ask, answer: Answer) -> str:
+    """What a sidecar says in an error. Empty if the reply is somebody else's, such as a proxy's."""
+    try:
+        return Problem.model_validate_json(answer.body).message
+    except ValidationError:
+        if not isinstance(ask.body, bytes):
+            return ""
+    from google.protobuf.message import DecodeError
+    from google.rpc.status_pb2 import Status
+
+    try:
+        return str(Status.FromString(bytes(answer.body)).message)
+    except DecodeError:
+        return ""
+
+
+def _cause(earlier: Exception | None, latest: Exception) -> Exception:
+    """A try that ran out of time says less than the sidecar's answer to the one before."""
+    return earlier if isinstance(earlier, _SidecarTrouble) and isinstance(latest, TimeoutError) else latest
+
+
+def _timeout(ask: Ask) -> float:
+    return max(0.001, min(ask.timeout, ask.deadline - time.monotonic()))
+
+
+_clients: dict[tuple[str, str | None, str | None], Client] = {}
+
+
+def current(url: str | None = None) -> Client:
+    """The client that KILLCORD_URL, KILLCORD_TOKEN and KILLCORD_PATIENCE describe. In a run, use `Scope.client`."""
+    setting = os.environ.get
+    key = url, token, patience = (
+        url or setting("KILLCORD_URL") or DEFAULT_URL,
+        setting("KILLCORD_TOKEN", "").strip() or None,
+        setting("KILLCORD_PATIENCE"),
+    )
+    if key not in _clients:
+        try:
+            _clients.setdefault(key, Client(url, token, float(patience or DEFAULT_PATIENCE)))
+        except ValueError as error:
+            raise KillcordError(f"Check KILLCORD_URL, KILLCORD_TOKEN and KILLCORD_PATIENCE: {error}.") from None
+    return _clients[key]
+
+
+def _leave_connections_to_the_parent() -> None:
+    for client in _clients.values():
+        client.close()
+
+
+os.register_at_fork(after_in_child=_leave_connections_to_the_parent)

@@ -1,0 +1,1 @@
+"""How many tokens a request may use."""

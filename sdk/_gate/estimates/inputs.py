@@ -1,0 +1,101 @@
+"""A high estimate of a request's input, from its JSON body in any API."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from killcord._gate.estimates.models import image_tokens
+from killcord._gate.estimates.text import estimate_tokens
+from killcord._gate.providers.table import Api
+from killcord._gate.values import Json, dig, objects
+
+UNSEEN_TOKENS = 20_000
+"""Held for each thing that the provider adds to the input itself: a file, a stored conversation, a search."""
+
+_REMEMBERED_RESPONSES = 10_000
+_FRAME_TOKENS = 4
+_SETTINGS = {"model", "stream", "stream_options", "metadata", "user", "temperature", "top_p", "encoding_format"}
+_SETTINGS |= {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+_STORED = ("conversation", "cachedContent", "cached_content", "mcp_servers", "web_search_options")
+_IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
+_FILES = {"file", "input_file", "document", "input_audio", "item_reference", "container_upload"}
+_MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
+_OPAQUE = {"encrypted_content", "signature", "thoughtSignature", "thought_signature"}
+_STRUCTURE = {"role", "content", "type", "text", "parts", "messages", "contents", "input"}
+_CLIENT_TOOLS = {"function", "custom", "namespace"}
+
+_contexts: OrderedDict[str, int] = OrderedDict()
+
+
+def remember_context(response_id: str, tokens: int) -> None:
+    """A later request may bring this whole context back by naming the response."""
+    _contexts[response_id] = tokens
+    if len(_contexts) > _REMEMBERED_RESPONSES:
+        _contexts.popitem(last=False)
+
+
+@dataclass
+class Input:
+    model: str | None
+    text: list[str] = field(default_factory=list)
+    other_tokens: int = 0
+    cache_write: Literal["5m", "1h"] | None = None
+
+    @classmethod
+    def of(cls, api: Api, body: Json, model: str | None) -> "Input":
+        found = cls(model)
+        found._walk({key: value for key, value in body.items() if key not in _SETTINGS})
+        tools = objects(body.get("tools"))
+        unseen = sum(map(_runs_at_the_provider, tools)) + sum(body.get(key) is not None for key in _STORED)
+        unseen += api.operation == "chat" and isinstance(body.get("prompt"), dict)
+        found.other_tokens += unseen * UNSEEN_TOKENS + (api.tool_overhead if tools else 0)
+        if previous := body.get("previous_response_id"):
+            found.other_tokens += _contexts.get(str(previous), UNSEEN_TOKENS)
+        return found
+
+    @property
+    def tokens(self) -> int:
+        return estimate_tokens("\n".join(self.text), self.model) + self.other_tokens
+
+    def _walk(self, body: Json) -> None:
+        pending: list[Any] = [body]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, str):
+                self.text.append(value)
+            elif isinstance(value, list):
+                pending += value
+            elif not isinstance(value, dict):
+                self.text.append(str(value))
+            elif (media := self._media_tokens(value)) is not None:
+                self.other_tokens += media
+            else:
+                self.other_tokens += _FRAME_TOKENS
+                for key, item in value.items():
+                    if key in _OPAQUE and isinstance(item, str):
+                        self.other_tokens += len(item) // 3
+                    elif item is not None:
+                        pending += (item,) if key in _STRUCTURE else (item, key)
+            if isinstance(value, dict) and (control := value.get("cache_control")):
+                self.cache_write = "1h" if dig(control, "ttl") == "1h" else self.cache_write or "5m"
+
+    def _media_tokens(self, part: Json) -> int | None:
+        """None for a part that is text. Encoded media is far fewer tokens than its bytes would be as text."""
+        kind = part.get("type")
+        if not isinstance(kind, str):
+            media = next((part[key] for key in _MEDIA if key in part), None)
+            mime = dig(media, "mimeType") or dig(media, "mime_type")
+            kind = "image" if str(mime).startswith("image/") else "file" if isinstance(media, dict) else ""
+        if kind in _IMAGES:
+            return image_tokens(self.model)
+        if kind not in _FILES or dig(part, "source", "type") in ("text", "content"):
+            return None
+        holders = (part, *(item for item in part.values() if isinstance(item, dict)))
+        size = max(len(item) for holder in holders for item in ("", *holder.values()) if isinstance(item, str))
+        return max(UNSEEN_TOKENS, size // 20)
+
+
+def _runs_at_the_provider(tool: Json) -> bool:
+    if "type" in tool:
+        return str(tool["type"]) not in _CLIENT_TOOLS
+    return not tool.keys() & {"name", "functionDeclarations", "function_declarations"}

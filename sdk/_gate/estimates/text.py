@@ -1,0 +1,68 @@
+"""A high estimate of how many tokens a text is, with no vocabulary, in a few passes at C speed.
+
+Tokenizers cut text at changes between letters, digits, punctuation and space, and spend more tokens on a word the less
+it looks like English. So each byte is replaced by its class, and classes and their sequences are counted and weighted.
+"""
+
+import string
+from math import ceil
+
+from killcord._gate.estimates.models import tokenizer
+
+
+def _table(default: str, **classes: str | range) -> bytes:
+    table = bytearray(default.encode() * 256)
+    for symbol, members in classes.items():
+        for member in members.encode() if isinstance(members, str) else members:
+            table[member] = ord(symbol)
+    return bytes(table)
+
+
+# Lower case, Upper case, Digit, Space, other White space, and the first byte of a character: of two bytes (B), of
+# three in a Chinese, Japanese or Korean block (C) or another (T), and of Four. K continues a character.
+_KINDS = _table(
+    "P",
+    L=string.ascii_lowercase,
+    U=string.ascii_uppercase,
+    D=string.digits,
+    S=" ",
+    W="\t\n\r",
+    K=range(0x80, 0xC0),
+    B=range(0xC0, 0xE0),
+    T=range(0xE0, 0xF0),
+    C=range(0xE3, 0xEE),
+    F=range(0xF0, 0x100),
+)
+# Letters, and digits; then the letters that are Rarest in English.
+_WORDS = _table("_", A=string.ascii_letters, D=string.digits)
+_RARE = _table("_", R="jkqzJKQZ")
+
+# Near the least weights that stay above o200k and cl100k on prose in 23 languages, code, JSON and encoded data.
+_WEIGHTS = {
+    _KINDS: {
+        b"P": 0.65,
+        b"PP": 0.2,
+        b"W": 0.55,
+        b"SS": 0.25,
+        b"SD": 1,
+        b"U": 0.1,
+        b"B": 1.25,
+        b"C": 1.7,
+        b"T": 3.1,
+        b"F": 4,
+    },
+    _RARE: {b"R": 2.6},
+    _WORDS: {b"_A": 1.1, b"DA": 1.7, b"A" * 12: 6.2, b"_D": 1.2},
+}
+
+
+def estimate_tokens(text: str, model: str | None = None) -> int:
+    data = b" " + text.encode(errors="surrogatepass")
+    family = tokenizer(model)
+    total = 0.0
+    for table, weights in _WEIGHTS.items():
+        classes = data.translate(table)
+        total += sum(weight * classes.count(sequence) for sequence, weight in weights.items())
+    digits = len(data) - len(data.translate(None, string.digits.encode()))
+    # No tokenizer makes more than one token of a byte.
+    return min(len(data) - 1, ceil(total * family.density + digits / family.digits_per_token))

@@ -1,0 +1,158 @@
+"""One model request's way through the gate, with no I/O of its own, for the sync and the async transport alike."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+from killcord._client.client import Flow
+from killcord._gate.adapters import httpx_baggage
+from killcord._gate.estimates import inputs
+from killcord._gate.estimates.text import estimate_tokens
+from killcord._gate.reading import Reading
+from killcord._gate.requests import ModelRequest
+from killcord._gate.reservation import Hold
+from killcord._gate.values import objects, parse
+from killcord._runs import context
+from killcord._runs.scope import Scope
+from killcord.errors import KillcordError, unretryable
+from killcord.protocol.budget_api import TokenUsage
+
+_NEVER_SENT = (
+    "ConnectError",
+    "ConnectTimeout",
+    "PoolTimeout",
+    "ProxyError",
+    "UnsupportedProtocol",
+    "LocalProtocolError",
+)
+_MALFORMED = (400, 422)
+_REMEMBERED_FAILURES = 1000
+
+
+class Exchange:
+    """`http` is the httpx2 or httpx module, and `request` one of its requests."""
+
+    hold: Hold
+
+    def __init__(self, scope: Scope, http: Any, request: Any, model: ModelRequest) -> None:
+        self.scope = scope
+        self.http = http
+        self.model = model
+        self.reading = Reading()
+        self._request = request
+        self._reserved = False
+        self._first = True
+        if request.headers.get("authorization", "").startswith("AWS4-"):
+            model.freeze()
+
+    def reserve(self) -> Flow[Any]:
+        """The request to send, once its worst case is held."""
+        if not self._reserved:
+            worst_case = self.model.worst_case()
+            worst_case["input_tokens"] += self.scope.root.shortfalls.get(self.model.model, 0)
+            if self._first:
+                worst_case |= {"retry": self._is_retry(), "fingerprint": self.model.fingerprint}
+            self.hold = Hold(self.scope, self.model.api.operation, **worst_case)
+            with _not_to_be_retried():
+                yield from self.hold.reserve()
+            self._reserved, self._first = True, False
+        return httpx_baggage.stripped(self.http, self._request, self.model.edited(self.hold.output_cap))
+
+    def _is_retry(self) -> bool:
+        if self._request.headers.get("x-stainless-retry-count", "0") not in ("0", ""):
+            return True
+        return self.model.fingerprint in self.scope.root.failed_requests and not context.mark.get().rework
+
+    @contextmanager
+    def sending(self, interruptible: AbstractContextManager[None]) -> Iterator[None]:
+        """Around the real transport. A request that may have arrived is charged whole, since it may be billed."""
+        began = False
+        try:
+            with context.guarded(self.hold.call_id), interruptible:
+                began = True
+                yield
+        except BaseException as error:
+            never_sent = not began or isinstance(error, tuple(getattr(self.http, name) for name in _NEVER_SENT))
+            self.give_up(error, answered=not never_sent)
+            raise
+
+    def give_up(self, error: BaseException, **outcome: Any) -> None:
+        if isinstance(error, Exception):
+            self._note_failure()
+        self.hold.abandon(type(error).__name__, response_id=self.reading.response_id, **outcome)
+
+    def receive(self, response: Any, raw: bytes) -> Flow[Any]:
+        """The reply for the caller, byte for byte; or None if the request is to be sent again without our edit."""
+        status, data = response.status_code, raw
+        if "content-encoding" in response.headers:
+            with suppress(self.http.DecodingError):
+                data = self.http.Response(status, headers=response.headers, content=raw).content
+        if status < 300:
+            reply = parse(data)
+            for part in objects(reply if isinstance(reply, list) else [reply]):
+                self.model.api.read(self.reading, part)
+            yield from self.settle(whole=True)
+        elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), self.hold.output_cap):
+            if self.hold.output_cap is not None and not self.model.can_cap:
+                self._reserved = False
+                yield from self._release(status)
+            return None
+        else:
+            if status >= 400:
+                self._note_failure()
+            yield from self._release(status)
+        response.stream = self.http.ByteStream(raw)
+        return response
+
+    def settle(self, *, whole: bool = False) -> Flow[None]:
+        """Settle from what was read. A stream that broke off before its end is charged all that was held."""
+        reading, root, cap = self.reading, self.scope.root, self.hold.output_cap
+        complete = reading.ended or reading.finished >= self.model.choices
+        usage = reading.usage if complete or whole else None
+        if usage:
+            shortfall = usage.input_tokens - self.model.input_tokens
+            if shortfall > root.shortfalls.get(self.model.model, 0):
+                root.shortfalls[self.model.model] = shortfall
+            if reading.response_id:
+                inputs.remember_context(reading.response_id, usage.input_tokens + usage.output_tokens)
+        if complete or whole:
+            root.failed_requests.pop(self.model.fingerprint, None)
+        else:
+            self._note_failure()
+        with _not_to_be_retried():
+            yield from self.hold.settle(
+                usage=usage or (self._estimate() if complete else None),
+                estimated=usage is None,
+                model=reading.model,
+                service_tier=reading.service_tier,
+                response_id=reading.response_id,
+                cut_short=reading.truncated and self.model.carries(cap),
+                tool_calls=[] if reading.truncated else reading.tool_fingerprints(),
+            )
+
+    def _estimate(self) -> TokenUsage:
+        held, reading = self.hold.request, self.reading
+        most = (self.hold.output_cap or held.max_output_tokens) * held.choices
+        pieces = [*reading.text, *(piece for tool in reading.tools.values() for piece in tool)]
+        written = max(len(pieces), 1, estimate_tokens("".join(pieces), held.model))
+        return TokenUsage(
+            input_tokens=held.input_tokens, output_tokens=most if reading.truncated else min(written, most)
+        )
+
+    def _release(self, status: int) -> Flow[None]:
+        with _not_to_be_retried():
+            yield from self.hold.settle(str(status), answered=False)
+
+    def _note_failure(self) -> None:
+        failed = self.scope.root.failed_requests
+        if len(failed) >= _REMEMBERED_FAILURES:
+            failed.clear()
+        failed[self.model.fingerprint] = None
+
+
+@contextmanager
+def _not_to_be_retried() -> Iterator[None]:
+    try:
+        yield
+    except KillcordError as error:
+        raise unretryable(error) from None

@@ -1,0 +1,130 @@
+"""Interrupting a call in flight, from another thread, when its scope is killed or runs out of time.
+
+Async code is cancelled. Sync code is woken by shutting down the socket that it is blocked on.
+"""
+
+import asyncio
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+from killcord._client.threads import Worker
+from killcord._runs.scope import Scope
+from killcord.errors import Halt
+from killcord.patching import wrap
+
+_TICK = 0.02
+_blocking: ContextVar["Cord | None"] = ContextVar("killcord.cord", default=None)
+_attached: set["Cord"] = set()
+
+
+class Cord:
+    """Guards blocks of code for one scope. A block that was interrupted ends in the scope's refusal."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._pulled = False
+        self._lock = threading.Lock()
+        self._cuts: set[Callable[[], object]] = set()
+
+    def attach(self) -> None:
+        _attached.add(self)
+        _clock.wake()
+
+    def detach(self) -> None:
+        _attached.discard(self)
+
+    def pull(self) -> None:
+        with self._lock:
+            self._pulled = True
+            while self._cuts:
+                # The socket, or the event loop, may be closed already.
+                with suppress(OSError, RuntimeError):
+                    self._cuts.pop()()
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        self.scope.check()
+        token = _blocking.set(self)
+        try:
+            yield
+        except (Halt, Exception):
+            if self.scope.stopped():
+                self.scope.check()
+            raise
+        finally:
+            _blocking.reset(token)
+
+    @contextmanager
+    def awaiting(self) -> Iterator[None]:
+        import anyio
+
+        loop = asyncio._get_running_loop()
+        soon = loop.call_soon_threadsafe if loop else sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+        with self.blocking(), anyio.CancelScope() as cancel:
+            cut = partial(soon, cancel.cancel)
+            try:
+                self._arm(cut)
+                yield
+            finally:
+                self._disarm(cut)
+        if cancel.cancelled_caught:
+            self.scope.check()
+
+    def _arm(self, cut: Callable[[], object]) -> None:
+        with self._lock:
+            self._cuts.add(cut)
+        self._halt_if_pulled()
+
+    def _disarm(self, cut: Callable[[], object]) -> None:
+        with self._lock:
+            self._cuts.discard(cut)
+
+    def _halt_if_pulled(self) -> None:
+        if self._pulled and (error := self.scope.error()):
+            raise Halt(error)
+
+    def on_socket(self, sock: socket.socket | None, operation: Callable[[], Any]) -> Any:
+        """`Halt` takes the place of whatever a cut socket leads to, since an HTTP library would retry that."""
+        # A TLS socket's own shutdown would discard its TLS state under the thread that is reading.
+        cut = partial(socket.socket.shutdown, sock, socket.SHUT_RDWR) if sock else lambda: None
+        try:
+            self._arm(cut)
+            return operation()
+        finally:
+            self._disarm(cut)
+            self._halt_if_pulled()
+
+
+def pull_stopped() -> None:
+    for cord in list(_attached):
+        if cord.scope.stopped():
+            cord.pull()
+
+
+def make_interruptible(owner: type, method: str, socket_attribute: str) -> None:
+    def interruptible(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (cord := _blocking.get()):
+            return original(self, *args, **kwargs)
+        return cord.on_socket(getattr(self, socket_attribute, None), partial(original, self, *args, **kwargs))
+
+    wrap(owner, method, interruptible)
+
+
+@cache
+def cover_standard_library() -> None:
+    """For explicit calls through `http.client`, which urllib, requests and boto3 are built on."""
+    from http.client import HTTPConnection
+
+    make_interruptible(HTTPConnection, "send", "sock")
+    make_interruptible(socket.SocketIO, "readinto", "_sock")
+
+
+_clock = Worker("clock", pull_stopped, lambda: _attached, _TICK)
+os.register_at_fork(after_in_child=_attached.clear)

@@ -1,0 +1,1 @@
+"""The model APIs that the gate knows, a file for each provider."""

@@ -1,0 +1,35 @@
+"""Python runs this at start-up in a child of a run, which has this folder first on its PYTHONPATH.
+
+It may be any Python, with or without killcord, so it assumes as little as it can.
+"""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+    spec = PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _guard() -> None:
+    if not os.environ.get("KILLCORD_RUN"):
+        return
+    if find_spec("killcord"):
+        from killcord._patches import install
+
+        install()
+    elif find_spec("httpx") or find_spec("httpx2"):
+        sys.stderr.write("killcord is not installed for " + sys.executable + ", so only its spans are counted.\n")
+
+
+try:
+    _run_the_one_that_this_hides()
+finally:
+    _guard()

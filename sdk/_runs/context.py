@@ -1,0 +1,193 @@
+"""Which run, agent and stage the running code belongs to, and how that is written down for another process."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Annotated
+
+from opentelemetry import baggage
+from opentelemetry import context as otel
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from killcord._client import client
+from killcord._runs.scope import Scope
+from killcord.errors import KillcordError
+from killcord.protocol.budget_api import AgentPath, Name
+
+RUN_ID = "killcord.run.id"
+AGENTS = "killcord.agents"
+TICKET_VARIABLE = "KILLCORD_RUN"
+_OWN_BAGGAGE = otel.create_key("killcord-baggage")
+
+
+@dataclass(frozen=True)
+class Mark:
+    stage: str | None = None
+    rework: bool = False
+
+
+@dataclass
+class Guard:
+    """Covers a call that is already held. A task or thread that began under it may outlive it."""
+
+    call_id: str | None
+    """None for a call that goes on unguarded."""
+    open: bool = True
+
+
+_UNMARKED = Mark()
+active: ContextVar[Scope | None] = ContextVar("killcord.scope", default=None)
+mark: ContextVar[Mark] = ContextVar("killcord.mark", default=_UNMARKED)
+guard: ContextVar[Guard | None] = ContextVar("killcord.guard", default=None)
+
+
+class Ticket(BaseModel):
+    """What another process needs in order to draw on a run's budget."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    run_id: Name
+    agents: Annotated[AgentPath, Field(default_factory=list)]
+    url: str | None = None
+    fail_open: bool = False
+
+    @classmethod
+    def of(cls, scope: Scope) -> "Ticket":
+        return cls(
+            run_id=scope.run_id,
+            agents=list(scope.agents),
+            url=scope.client.url,
+            fail_open=scope.fail_open,
+        )
+
+    def scope(self, *, halts: bool = True) -> Scope:
+        return Scope(
+            client.current(self.url),
+            self.run_id,
+            tuple(self.agents),
+            fail_open=self.fail_open or fails_open(),
+            inherited=True,
+            halts=halts,
+        )
+
+
+def fails_open() -> bool:
+    return os.environ.get("KILLCORD_FAIL_OPEN", "").lower() in ("1", "true", "yes")
+
+
+def _from_environment() -> Scope | None:
+    if not (ticket := os.environ.get(TICKET_VARIABLE)):
+        return None
+    try:
+        return Ticket.model_validate_json(ticket).scope()
+    except ValidationError:
+        raise KillcordError(f"{TICKET_VARIABLE} is for killcord to set, and holds something else. Unset it.") from None
+
+
+_process_scope = _from_environment()
+
+
+def current() -> Scope | None:
+    """The innermost open block, else the run of the request being served, else the run that started this process."""
+    return active.get() or from_baggage(otel.get_current()) or _process_scope
+
+
+def require(what: str) -> Scope:
+    if not (scope := current()):
+        raise KillcordError(f"{what} needs a run. Put it inside `with killcord.run(...)`.")
+    return scope
+
+
+@contextmanager
+def marked(*, stage: str | None = None, rework: bool = False) -> Iterator[None]:
+    """Attribute the calls inside to a stage. `rework` says that they repeat work whose retry is already charged."""
+    outer = mark.get()
+    token = mark.set(Mark(stage or outer.stage, rework or outer.rework))
+    try:
+        yield
+    finally:
+        mark.reset(token)
+
+
+@contextmanager
+def entered(scope: Scope | None, spans: otel.Context | None = None) -> Iterator[None]:
+    """Make `scope` current, with `spans` as the OpenTelemetry context, and name its run in the baggage."""
+    spans = otel.get_current() if spans is None else spans
+    token = active.set(scope)
+    attached = otel.attach(with_baggage(scope, spans) if scope else without_baggage(spans))
+    try:
+        yield
+    finally:
+        # A generator may be finished from another context than it began in, where there is nothing to undo.
+        with suppress(ValueError):
+            active.reset(token)
+            otel.detach(attached)
+
+
+def open_guard() -> Guard | None:
+    found = guard.get()
+    return found if found and found.open else None
+
+
+@contextmanager
+def guarded(call_id: str | None, spans: otel.Context | None = None) -> Iterator[None]:
+    """Inside, a request is not gated again, and an HTTP instrumentation finds no baggage of ours to send."""
+    covering = Guard(call_id)
+    token = guard.set(covering)
+    attached = otel.attach(without_baggage(otel.get_current() if spans is None else spans))
+    try:
+        yield
+    finally:
+        covering.open = False
+        with suppress(ValueError):
+            guard.reset(token)
+            otel.detach(attached)
+
+
+def with_baggage(scope: Scope, spans: otel.Context) -> otel.Context:
+    spans = baggage.set_baggage(RUN_ID, scope.run_id, without_baggage(spans))
+    if scope.agents:
+        spans = baggage.set_baggage(AGENTS, json.dumps(scope.agents, separators=(",", ":")), spans)
+    return otel.set_value(_OWN_BAGGAGE, baggage.get_baggage(RUN_ID, spans), spans)
+
+
+def without_baggage(spans: otel.Context) -> otel.Context:
+    return baggage.remove_baggage(RUN_ID, baggage.remove_baggage(AGENTS, spans))
+
+
+def from_baggage(spans: otel.Context) -> Scope | None:
+    """The run that a caller named. Baggage that this process wrote itself, or that is malformed, names none."""
+    run_id = baggage.get_baggage(RUN_ID, spans) if spans else None
+    if run_id is None or run_id is otel.get_value(_OWN_BAGGAGE, spans):
+        return None
+    try:
+        agents = json.loads(str(baggage.get_baggage(AGENTS, spans) or "[]"))
+        scope = Ticket(run_id=str(run_id), agents=agents).scope(halts=False)
+    except (ValueError, RecursionError):
+        return None
+    # A request cannot lead a process out of the run that started it.
+    return None if _process_scope and _process_scope.run_id != scope.run_id else scope
+
+
+def headers() -> dict[str, str]:
+    """The W3C `baggage` and `traceparent` headers that carry the current run to another service."""
+    from opentelemetry.baggage.propagation import W3CBaggagePropagator
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    if scope := current():
+        W3CBaggagePropagator().inject(carrier, with_baggage(scope, otel.get_current()))
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier
+
+
+def extract(carrier: Mapping[str, str]) -> otel.Context:
+    """The OpenTelemetry context that W3C headers describe."""
+    from opentelemetry.baggage.propagation import W3CBaggagePropagator
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    lowered = {name.lower(): value for name, value in carrier.items()}
+    return W3CBaggagePropagator().extract(lowered, TraceContextTextMapPropagator().extract(lowered))

@@ -1,0 +1,183 @@
+"""What entering and leaving a run's or an agent's block does."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from opentelemetry import trace
+
+from killcord._client import client, sender
+from killcord._client.client import Ask, Flow
+from killcord._client.threads import log
+from killcord._gate.reservation import new_id
+from killcord._runs import context, tracing
+from killcord._runs.decisions import decide
+from killcord._runs.scope import Scope
+from killcord.errors import BudgetExceeded, Halt, KillcordError
+from killcord.protocol.budget_api import Decision, EndAgent, EndRun, Limits, OpenAgent, OpenRun
+from killcord.protocol.redaction import error_text
+
+_CULPRIT = "__killcord_agent__"
+
+
+@dataclass
+class Block:
+    scope: Scope
+    opening: OpenRun | OpenAgent
+    operation: str
+    attributes: dict[str, str] = field(default_factory=dict)
+    span: trace.Span = trace.INVALID_SPAN
+
+    def __post_init__(self) -> None:
+        seconds = self.scope.seconds = self.opening.limits.seconds
+        self.scope.deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self.scope.unopened = self.opening
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        scope = self.scope
+        if scope.parent:
+            scope.parent.check()
+        name = self.opening.name if isinstance(self.opening, OpenRun) else scope.agents[-1]
+        attributes = {"gen_ai.operation.name": self.operation, **self.attributes}
+        with context.entered(scope):
+            self.span = tracing.tracer().start_span(f"{self.operation} {name}", attributes=attributes)
+            sender.to(scope.client).watch(scope)
+            try:
+                with context.entered(scope, trace.set_span_in_context(self.span)):
+                    yield
+            finally:
+                sender.to(scope.client).unwatch(scope)
+
+    def open(self) -> Flow[None]:
+        if isinstance(self.opening, OpenRun):
+            self.opening.trace_id = tracing.trace_id(self.span)
+        try:
+            yield from decide(self.scope, "", None)
+        except BaseException as error:
+            self._end_span(error)
+            if not isinstance(error, Exception) and (ending := self._ending(error)):
+                # Cancelled, perhaps after the sidecar had started the block's clock.
+                sender.to(self.scope.client).send_later(*ending)
+            raise
+        if isinstance(self.opening, OpenRun):
+            # Only now, so that the tags of a block that the sidecar refuses cannot reach the run through its span.
+            self.span.set_attributes({f"killcord.tag.{key}": value for key, value in self.opening.tags.items()})
+        if self.scope.stopped():
+            yield from self.close(None)
+            self.scope.check()
+
+    def close(self, error: BaseException | None) -> Flow[None]:
+        """Tell the sidecar, which may answer with a kill that this process has not heard of."""
+        scope = self.scope
+        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+            error = None
+        killed = scope.error()
+        self._end_span(killed or error)
+        if error and scope.agents and not hasattr(error, _CULPRIT):
+            with suppress(AttributeError):
+                setattr(error, _CULPRIT, scope.agents[-1])
+        if scope.unopened or not (ending := self._ending(error)):
+            return
+        # Nobody is kept waiting for a sidecar that is already known to be missing, or by a block that is cut short.
+        hurried = killed or scope.root.unreachable_at or not isinstance(error, Exception | None)
+        patience = 0 if hurried or isinstance(error, KillcordError) else None
+        sidecar, decision = sender.to(scope.client), None
+        try:
+            if isinstance(ending[1], EndRun):
+                yield from sidecar.flush(scope.run_id, patience)
+            decision = yield Ask(*ending, Decision, patience)
+        except KillcordError as trouble:
+            log.warning("The end of a block of run %s is not recorded yet. %s", scope.run_id, trouble)
+            return
+        finally:
+            if not decision:
+                sidecar.send_later(*ending)
+        if decision.kill:
+            # The sidecar's account of a deadline says more than the one made here.
+            if scope.kill and scope.kill.agent == decision.kill.agent:
+                scope.kill = decision.kill
+            scope.latch(decision.kill)
+
+    def raise_kill(self, error: BaseException | None) -> None:
+        """End a killed block in `BudgetExceeded`, whatever became of the refusal inside it."""
+        killed = self.scope.stopped()
+        if not killed or not (kill := self.scope.error()):
+            if isinstance(error, Halt):
+                raise error.error from None
+            return
+        if isinstance(error, Halt) and killed is not self.scope and not killed.inherited:
+            return
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or _is_cancellation(error):
+            return
+        if not (isinstance(error, BudgetExceeded) and error.kill == kill.kill):
+            raise kill from (None if isinstance(error, Halt | BudgetExceeded) else error)
+
+    def _end_span(self, error: BaseException | None) -> None:
+        if error:
+            tracing.fail(self.span, error.reason.value if isinstance(error, BudgetExceeded) else type(error).__name__)
+        self.span.end()
+
+    def _ending(self, error: BaseException | None) -> tuple[str, EndAgent | EndRun] | None:
+        """The request that ends this block. One that only joined the run around it has none."""
+        scope, opening = self.scope, self.opening
+        if isinstance(opening, OpenAgent):
+            return "/v1/agents/end", EndAgent(run_id=scope.run_id, agents=opening.agents, entry=opening.entry)
+        if scope.root is not scope:
+            return None
+        if error is None:
+            return "/v1/runs/end", EndRun(run_id=scope.run_id)
+        text = error_text(error.error if isinstance(error, Halt) else error)
+        return "/v1/runs/end", EndRun(run_id=scope.run_id, error=text, agent=getattr(error, _CULPRIT, None))
+
+
+def _is_cancellation(error: BaseException | None) -> bool:
+    """A task that is being cancelled from outside must be allowed to end so."""
+    task = asyncio._get_running_loop() and asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
+
+
+def run(
+    outer: Scope | None,
+    name: str,
+    run_id: str | None,
+    limits: Limits,
+    tags: dict[str, str],
+    fail_open: bool | None,
+) -> Block:
+    service, version = tracing.service()
+    opening = OpenRun(
+        id=new_id() if run_id is None else run_id,
+        name=name,
+        service=service,
+        version=version,
+        limits=limits,
+        tags=tags,
+        resumable=run_id is not None,
+    )
+    if outer and outer.run_id != opening.id:
+        opening.outer_run_id, opening.outer_agents = outer.run_id, list(outer.agents)
+    if outer:
+        # Going on unguarded would escape the outer budget too, so it takes the outer run's consent.
+        fail_open = outer.fail_open and fail_open is not False
+    elif fail_open is None:
+        fail_open = context.fails_open()
+    scope = Scope(
+        outer.client if outer else client.current(),
+        opening.id,
+        outer.agents if outer and outer.run_id == opening.id else (),
+        outer,
+        fail_open=fail_open,
+    )
+    return Block(scope, opening, "invoke_workflow", {"gen_ai.workflow.name": name})
+
+
+def agent(outer: Scope, name: str, limits: Limits) -> Block:
+    # An agent that calls itself is one account, and must not be charged once for each level.
+    agents = (*(other for other in outer.agents if other != name), name)
+    opening = OpenAgent(run_id=outer.run_id, agents=list(agents), entry=new_id(), limits=limits)
+    scope = Scope(outer.client, outer.run_id, agents, outer, fail_open=outer.fail_open, halts=outer.halts)
+    return Block(scope, opening, "invoke_agent", {"gen_ai.agent.name": name})

@@ -1,0 +1,84 @@
+"""The shim's own spans, and the tagging and delivery of every span that starts inside a run."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk import trace as sdk
+from opentelemetry.sdk.resources import Resource
+
+from killcord._client import sender
+from killcord._runs import context
+from killcord.patching import wrap
+
+CALL_ID = "killcord.call.id"
+
+_destinations: weakref.WeakKeyDictionary[sdk.Span, tuple[sender.Link, str]] = weakref.WeakKeyDictionary()
+
+
+@cache
+def _own_provider() -> sdk.TracerProvider:
+    return sdk.TracerProvider(shutdown_on_exit=False)
+
+
+def _provider() -> trace.TracerProvider:
+    """The application's, if it has one. The global one is never set from here, since that can be done only once."""
+    provider = trace.get_tracer_provider()
+    return _own_provider() if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else provider
+
+
+@cache
+def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("killcord")
+
+
+def tracer() -> trace.Tracer:
+    return _tracer(_provider())
+
+
+def service() -> tuple[str | None, str | None]:
+    """The name and version of this service, as its spans give them."""
+    resource: Resource = getattr(_provider(), "resource", None) or _own_provider().resource
+    name, version = (str(resource.attributes.get(key) or "")[:256] for key in ("service.name", "service.version"))
+    return name or None, version or None
+
+
+def trace_id(span: trace.Span) -> str | None:
+    ids = span.get_span_context()
+    return trace.format_trace_id(ids.trace_id) if ids.is_valid else None
+
+
+def span_id(span: trace.Span) -> str | None:
+    ids = span.get_span_context()
+    return trace.format_span_id(ids.span_id) if ids.is_valid else None
+
+
+def fail(span: trace.Span, error_type: str) -> None:
+    """Only the type: a provider's message may quote the prompt or a key."""
+    span.set_attribute("error.type", error_type)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+def install() -> None:
+    """A span processor would reach one provider. This reaches all of them, whenever they were made."""
+    wrap(sdk.Span, "start", _start)
+    wrap(sdk.Span, "end", _end)
+
+
+def _start(original: Callable[..., None], span: sdk.Span, *args: Any, **kwargs: Any) -> None:
+    if scope := context.current():
+        if context.RUN_ID not in (span.attributes or ()):
+            span.set_attribute(context.RUN_ID, scope.run_id)
+        if (guard := context.open_guard()) and guard.call_id:
+            span.set_attribute(CALL_ID, guard.call_id)
+        _destinations[span] = sender.to(scope.client), scope.run_id
+    original(span, *args, **kwargs)
+
+
+def _end(original: Callable[..., None], span: sdk.Span, *args: Any, **kwargs: Any) -> None:
+    original(span, *args, **kwargs)
+    if destination := _destinations.pop(span, None):
+        sidecar, run_id = destination
+        sidecar.export(run_id, span)

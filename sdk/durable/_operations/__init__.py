@@ -1,0 +1,1 @@
+"""Operations: side effects that happen once."""

@@ -1,0 +1,1 @@
+"""Stages: functions whose validated result is checkpointed."""

@@ -1,0 +1,79 @@
+"""`killcord.stage`: a function whose validated result is checkpointed."""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, cast
+
+from killcord._runs import context
+from killcord.durable._caller import Caller, is_async
+from killcord.durable._stages.definition import Definition, Degrade
+from killcord.durable._stages.stage_run import StageRun
+from killcord.durable._stages.validators import Gate
+from killcord.durable._values.encoding import Duration, seconds
+from killcord.protocol import recovery_api
+
+P = ParamSpec("P")
+DEFINITION = "__killcord_stage__"
+
+
+class Stage(Protocol[P]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """The checkpoint if this run has one, and otherwise a new result."""
+
+    def replan(self, why: str, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Decide anew, as the next version of the run's plan. The same `why` does so once in a run.
+
+        Of a method, give the instance too: `Planner.choose.replan(why, planner, ...)`.
+        """
+
+
+def stage(
+    name: str | None = None,
+    *,
+    schema: Any = None,
+    check: Gate | None = None,
+    judge: Gate | None = None,
+    agent: str | None = None,
+    attempts: int = 3,
+    backoff: Duration = 0.5,
+    degrade: Degrade | None = None,
+    key: Callable[..., object] | None = None,
+    omit: Collection[str] = (),
+) -> Callable[[Callable[P, Any]], Stage[P]]:
+    """Make a sync or async function a stage: retried until its result passes the gates, then checkpointed.
+
+    `schema` is any type that pydantic validates, and defaults to the return annotation. `key` takes the function's
+    arguments, and tells apart several calls in one run. `omit` names the arguments, attributes and captured
+    variables that have no bearing on the result.
+    """
+    if callable(name):
+        raise TypeError("Write @killcord.stage(), with the brackets.")
+    if not 1 <= attempts <= recovery_api.MAX_STAGE_ATTEMPTS:
+        raise ValueError(f"attempts counts the first one too, and is from 1 to {recovery_api.MAX_STAGE_ATTEMPTS}.")
+    if not (degrade in (None, "gap", "last_good") or callable(degrade)):
+        raise ValueError(f"degrade is 'gap', 'last_good' or a function, not {degrade!r}.")
+
+    def decorate(function: Callable[P, Any]) -> Stage[P]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("A stage returns one result, so it cannot be a generator.")
+        definition = Definition(
+            function, name or None, schema, check, judge, agent, attempts, seconds(backoff), degrade, key,
+            frozenset([omit] if isinstance(omit, str) else omit),
+        )  # fmt: skip
+
+        def start(why: str | None, /, *args: Any, **kwargs: Any) -> Any:
+            caller = Caller(context.require(f"Stage {name or definition.target.name!r}"), is_async(function))
+            return caller.run(StageRun(caller, definition, args, kwargs, why).result())
+
+        def staged(*args: Any, **kwargs: Any) -> Any:
+            return start(None, *args, **kwargs)
+
+        async def async_staged(*args: Any, **kwargs: Any) -> Any:
+            return await start(None, *args, **kwargs)
+
+        wrapper = wraps(function)(async_staged if is_async(function) else staged)
+        vars(wrapper).update({"replan": start, DEFINITION: definition})
+        return cast(Stage[P], wrapper)
+
+    return decorate

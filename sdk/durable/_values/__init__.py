@@ -1,0 +1,1 @@
+"""Users' values as the JSON that the ledger stores."""

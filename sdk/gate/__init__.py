@@ -1,1 +1,0 @@
-"""The gate: every model request through httpx2 or httpx is held before it leaves and settled from its reply."""

@@ -1,0 +1,1 @@
+"""What the shim and the sidecar say to each other."""
