@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from benchmarks.driver import PROTOBUF, Connection, rate
 from benchmarks.history_load import SPANS, Load
-from killcord.collector.otlp import slices
+from killcord.collector.otlp.decoding import slices
 from killcord.testing import Sidecar
 
 Client = Callable[[], Awaitable[int]]

@@ -23,8 +23,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from benchmarks.history_load import CALLS_PER_TRACE, SPANS, TRACES, Load
-from killcord.budgets.history import CALLS, RUNS
-from killcord.recovery import letters
+from killcord.budgets.records import CALLS, RUNS
+from killcord.recovery.dead_letters import filing
 from killcord.sidecar import assembly
 from killcord.sidecar.settings import Settings
 from killcord.storage import outbox
@@ -72,7 +72,7 @@ def fill(data: Path, calls: int) -> None:
         outbox.put(tx, RUNS, [replace(run, guarded=guarded) for run in runs])
         for run in runs[: TRACES * CALLS_PER_TRACE // 10 + guarded]:
             error = f"Carrier {run.id[0].translate(str.maketrans('0123456789', 'ghijklmnop'))} refused label {run.id}"
-            letters.file(tx, letters.draft(tx, run, run.id, "failure", "unhandled_error", "writer", error))
+            filing.file(tx, filing.draft(tx, run, run.id, "failure", "unhandled_error", "writer", error))
 
     for number in range(requests):
         now = first + number * 14 * DAY // requests

@@ -11,8 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from killcord.recovery import measures, queries, reports, schema
-from killcord.recovery.queries import Paging
+from killcord.recovery import metrics, schema, span_reports
+from killcord.recovery.listings import queries
+from killcord.recovery.listings.queries import Paging
 from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, Report
 from killcord.storage import events
 from killcord.storage import schema as storage_schema
@@ -23,7 +24,7 @@ from killcord.storage.sqlite import Sqlite
 SIZES = (10_000, 100_000)
 BATCH = 500
 READS: dict[str, Callable[[Tx], Any]] = {
-    "gauges": measures.gauges,
+    "gauges": metrics.gauges,
     "a page of dead letters": lambda tx: queries.dead_letters(tx, {}, Paging()),
     "the same, of one version": lambda tx: queries.dead_letters(tx, {"version": "1.1"}, Paging()),
     "the same, of one run": lambda tx: queries.dead_letters(tx, {"run_id": "run-70"}, Paging()),
@@ -56,7 +57,7 @@ def main() -> None:
         for done, size in zip((0, *SIZES), SIZES, strict=False):
             filing = []
             for start in range(done, size, BATCH):
-                batch = partial(reports.record, reports=[report(n) for n in range(start, start + BATCH)])
+                batch = partial(span_reports.record, reports=[report(n) for n in range(start, start + BATCH)])
                 filing.append(milliseconds(partial(db.transact, batch)))
                 db.maintain()
             results.setdefault(f"filing {BATCH}", []).append(statistics.median(filing[-10:]))

@@ -22,12 +22,12 @@ from prometheus_client import CollectorRegistry
 
 import killcord
 from benchmarks.history_load import SPANS, Load
-from killcord.budgets.history import CALLS, RUNS
-from killcord.collector.span_table import span_table
+from killcord.budgets.records import CALLS, RUNS
+from killcord.collector.otlp.span_table import span_table
 from killcord.exporters.history.parts import parse, readable
 from killcord.exporters.history.reader import find_store
 from killcord.exporters.history.writer import HistoryWriter
-from killcord.recovery.history import DEAD_LETTERS
+from killcord.recovery.records import DEAD_LETTERS
 from killcord.storage import outbox
 from killcord.storage.database import DAY, Tx
 from killcord.storage.folder import DataFolder

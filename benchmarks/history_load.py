@@ -11,8 +11,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from killcord.budgets.history import Call, RunRecord
-from killcord.recovery.history import DeadLetter
+from killcord.budgets.records import Call, RunRecord
+from killcord.recovery.records import DeadLetter
 from killcord.storage.database import SECOND
 
 TRACES, SPANS_PER_TRACE, CALLS_PER_TRACE = 32, 16, 8

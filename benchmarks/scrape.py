@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.rules import Ledger
 from killcord.exporters.prometheus import LedgerCollector
 from killcord.sidecar.assembly import SCHEMAS
 from killcord.storage.database import Tx

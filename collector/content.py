@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from killcord.collector.otlp import LenientRequest
+from killcord.collector.otlp.decoding import LenientRequest
 
 DROPPED = b"(dropped)"
 LONGEST_KEPT = 1024

@@ -10,16 +10,18 @@ from itertools import pairwise
 
 from prometheus_client import CollectorRegistry, Counter
 
-from killcord.budgets.accounts import Kill
-from killcord.budgets.holds import Stage
-from killcord.budgets.ledger import Ledger
-from killcord.collector import batch as batches
-from killcord.collector import content, guarded, otlp, secrets
-from killcord.collector.batch import Batch
-from killcord.collector.counting import Count
-from killcord.collector.errors import Busy
-from killcord.collector.traces import TraceStore
-from killcord.recovery import reports
+from killcord.budgets.ledger.accounts import Kill
+from killcord.budgets.ledger.holds import Stage
+from killcord.budgets.rules import Ledger
+from killcord.collector import content, secrets
+from killcord.collector.counting import guarded
+from killcord.collector.counting.count import Count
+from killcord.collector.counting.traces import TraceStore
+from killcord.collector.dialects import batch as batches
+from killcord.collector.dialects.batch import Batch
+from killcord.collector.otlp import decoding
+from killcord.collector.otlp.errors import Busy
+from killcord.recovery import span_reports
 from killcord.storage import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
 from killcord.storage.spool import Spool
@@ -80,10 +82,10 @@ class Ingest:
         """Count and store an ExportTraceServiceRequest. Its slices commit one by one, and a resend completes them."""
         if self._backed_up:
             raise Busy("History is more than 1 GiB behind. The sidecar's log says why.")
-        if len(request) > otlp.SLICE_BYTES:
-            slices = await asyncio.to_thread(otlp.slices, request, SLICE_SPANS)
+        if len(request) > decoding.SLICE_BYTES:
+            slices = await asyncio.to_thread(decoding.slices, request, SLICE_SPANS)
         else:
-            slices = otlp.slices(request, SLICE_SPANS)
+            slices = decoding.slices(request, SLICE_SPANS)
         receipt = Receipt()
         for piece, spans in slices:
             if spans:
@@ -111,7 +113,7 @@ class Ingest:
             await _let_others_run()
             together = [self._waiting.popleft()]
             spans, size = together[0].spans, len(together[0].request)
-            while self._waiting and spans + self._waiting[0].spans <= SLICE_SPANS and size < otlp.SLICE_BYTES:
+            while self._waiting and spans + self._waiting[0].spans <= SLICE_SPANS and size < decoding.SLICE_BYTES:
                 if together[0].read or self._waiting[0].read:
                     break
                 together.append(self._waiting.popleft())
@@ -154,7 +156,7 @@ class Ingest:
         count = Count(tx, self._traces, self._ledger.policy.prices, batch)
         kills = self._ledger.observe(tx, count.activities)
         if count.reports:
-            reports.record(tx, count.reports)
+            span_reports.record(tx, count.reports)
         skipped = sorted([*batch.invalid, *count.resent])
         if len(skipped) < len(batch.nodes):
             self._spool.put(tx, kept, skipped)

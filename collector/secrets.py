@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from killcord.collector.batch import NO_MESSAGE
-from killcord.collector.dialects import SPELLINGS
-from killcord.collector.nodes import Node
-from killcord.collector.otlp import LenientRequest
+from killcord.collector.dialects.batch import NO_MESSAGE
+from killcord.collector.dialects.model import Node
+from killcord.collector.dialects.spellings import SPELLINGS
+from killcord.collector.otlp.decoding import LenientRequest
 from killcord.protocol.redaction import redact, stored_error
 
 _KEYS = frozenset(key.encode() for key in SPELLINGS["may_hold_secrets"])

@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import Kill, RunStatus
-from killcord.recovery import history, letters
-from killcord.recovery.history import RunResult
+from killcord.recovery import records
+from killcord.recovery.dead_letters import filing
 from killcord.recovery.ids import digest
+from killcord.recovery.records import RunResult
 from killcord.recovery.tally import recount
 from killcord.storage import outbox
 from killcord.storage.database import DAY, Tx
@@ -34,7 +35,7 @@ def change(tx: Tx, before: RunResult, after: RunResult) -> None:
     if after != before:
         _write(tx, after)
         recount(tx, before, after)
-        outbox.put(tx, history.RUN_RESULTS, [after])
+        outbox.put(tx, records.RUN_RESULTS, [after])
 
 
 def _write(tx: Tx, result: RunResult) -> None:
@@ -76,8 +77,8 @@ def verify(tx: Tx, run: RunStatus, request: recovery_api.Verify) -> recovery_api
     at_ns = max(tx.now, (result.checked_ns or 0) + 1)
     note_check(tx, result, request.passed, at_ns)
     if request.passed:
-        letters.resolve_kinds(tx, run.id, ("verification",), "A later check passed.")
-    elif not letters.open_of(tx, run.id, "verification"):
+        filing.resolve_kinds(tx, run.id, ("verification",), "A later check passed.")
+    elif not filing.open_of(tx, run.id, "verification"):
         letter_id, error = digest(run.id, "verification", at_ns), request.error or "The check returned False."
-        letters.file(tx, letters.draft(tx, run, letter_id, "verification", "verification_failed", request.agent, error))
+        filing.file(tx, filing.draft(tx, run, letter_id, "verification", "verification_failed", request.agent, error))
     return recovery_api.Answer(plan=result.plan)

@@ -5,9 +5,9 @@ from functools import partial
 
 import msgspec
 
-from killcord.recovery import operations
-from killcord.recovery.operation import Operation
-from killcord.recovery.operations import Operations
+from killcord.recovery.operations import store
+from killcord.recovery.operations.model import Operation
+from killcord.recovery.operations.store import Operations
 from killcord.storage.database import DAY, Database, Lock, Tx
 from killcord.storage.sweeping import sweep
 
@@ -62,9 +62,9 @@ def _forget_letters(tx: Tx, ids: list[str]) -> None:
 
 
 def _review_operations(tx: Tx, ids: list[str]) -> None:
-    operations.lock(tx, ids)
+    store.lock(tx, ids)
     rows = tx.rows_in("SELECT state FROM operations WHERE due_ns <= ? AND id IN ({})", ids, (tx.now,))
-    due = [operations.decode(state) for (state,) in rows]
+    due = [store.decode(state) for (state,) in rows]
     Operations(tx, [operation.id for operation in due if operation.in_flight]).save()
     for operation in due:
         if not operation.in_flight:

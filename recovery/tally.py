@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from killcord.recovery import measures
-from killcord.recovery.history import AttemptRecord, DeadLetter, OperationRecord, RunResult
-from killcord.recovery.measures import Measure
+from killcord.recovery import metrics
+from killcord.recovery.metrics import Measure
+from killcord.recovery.records import AttemptRecord, DeadLetter, OperationRecord, RunResult
 from killcord.storage.database import Tx
 from killcord.storage.outbox import Record
 
@@ -27,31 +27,31 @@ def recount(tx: Tx, before: R | None, after: R | None) -> None:
 def _of_operation(record: OperationRecord) -> Shares:
     labels, undoing = (record.service, record.name), record.compensates is not None
     shares: Shares = [
-        (measures.OPERATIONS, labels, 1),
-        (measures.DUPLICATES, labels, record.duplicates),
-        (measures.PREVENTED, labels, record.duplicates_prevented),
-        (measures.COMPENSATIONS, labels, undoing),
-        (measures.COMPENSATED, labels, undoing and record.state == "confirmed"),
+        (metrics.OPERATIONS, labels, 1),
+        (metrics.DUPLICATES, labels, record.duplicates),
+        (metrics.PREVENTED, labels, record.duplicates_prevented),
+        (metrics.COMPENSATIONS, labels, undoing),
+        (metrics.COMPENSATED, labels, undoing and record.state == "confirmed"),
     ]
     if record.recovery_ns is not None:
         by = (record.service, "true" if record.needed_person else "false")
-        shares.append((measures.RECOVERIES, (*by, measures.bucket(record.recovery_ns)), 1))
-        shares.append((measures.RECOVERY_NS, by, record.recovery_ns))
+        shares.append((metrics.RECOVERIES, (*by, metrics.bucket(record.recovery_ns)), 1))
+        shares.append((metrics.RECOVERY_NS, by, record.recovery_ns))
     return shares
 
 
 def _of_attempt(record: AttemptRecord) -> Shares:
-    return [(measures.ATTEMPTS, (record.service, record.name, record.outcome), 1)]
+    return [(metrics.ATTEMPTS, (record.service, record.name, record.outcome), 1)]
 
 
 def _of_dead_letter(record: DeadLetter) -> Shares:
     labels = (record.service, record.version, record.reason)
-    return [(measures.DEAD_LETTERS, labels, 1), (measures.DEAD_LETTERED_RUNS, labels, record.first_of_run)]
+    return [(metrics.DEAD_LETTERS, labels, 1), (metrics.DEAD_LETTERED_RUNS, labels, record.first_of_run)]
 
 
 def _of_run(record: RunResult) -> Shares:
     labels = (record.service, record.version)
-    return [(measures.VERIFIED_RUNS, labels, bool(record.verified)), (measures.DEGRADED_RUNS, labels, record.degraded)]
+    return [(metrics.VERIFIED_RUNS, labels, bool(record.verified)), (metrics.DEGRADED_RUNS, labels, record.degraded)]
 
 
 _SHARES: dict[type[Record], Callable[[Any], Shares]] = {

@@ -10,7 +10,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp
 
-from killcord.collector import http
+from killcord.collector.otlp import http
 from killcord.sidecar.access import Gatekeeper
 from killcord.sidecar.api import claude_code, problems, recovery
 from killcord.sidecar.api.express import Express

@@ -7,13 +7,13 @@ from opentelemetry.util.re import parse_env_headers
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from killcord.budgets import schema as budgets_schema
-from killcord.budgets import sweep
-from killcord.budgets.holds import Stage
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger import sweep
+from killcord.budgets.ledger.holds import Stage
+from killcord.budgets.rules import Ledger
 from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
-from killcord.collector.receiver import Receiver
-from killcord.collector.span_table import span_table
+from killcord.collector.otlp.receiver import Receiver
+from killcord.collector.otlp.span_table import span_table
 from killcord.exporters.forward import Forwarder
 from killcord.exporters.history.writer import HistoryWriter
 from killcord.exporters.prometheus import LedgerCollector, series

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from killcord.budgets.archiving import archive_holds, archive_runs
-from killcord.collector import twins
-from killcord.collector.archiving import archive_traces
+from killcord.budgets.ledger.archiving import archive_holds, archive_runs
+from killcord.collector.counting import sighting_index
+from killcord.collector.counting.archiving import archive_traces
 from killcord.storage import archive, expiry
 from killcord.storage.database import Database, Tx
 from killcord.storage.sweeping import sweep
@@ -37,7 +37,7 @@ def steps(db: Database, breathe: Callable[[], bool]) -> list[Callable[[], None]]
         repeat(lambda: sweep(db, "archive_blocks", "created_ns", archive.drop, until, most=2))
 
     return [
-        lambda: repeat(lambda: db.transact(twins.forget)),
+        lambda: repeat(lambda: db.transact(sighting_index.forget)),
         *(partial(move, table, work) for table, work in _ARCHIVED.items()),
         *(partial(delete, table) for table in (*_KEPT_WHILE_THERE_IS_ROOM, *_KEPT_FOR_THEIR_TIME)),
         make_room,

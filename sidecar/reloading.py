@@ -5,9 +5,9 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter
 
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger.sweep import review_deadlines
 from killcord.budgets.policy.file import PolicyError, load_policy
-from killcord.budgets.sweep import review_deadlines
+from killcord.budgets.rules import Ledger
 from killcord.storage.database import Database
 
 log = logging.getLogger(__name__)

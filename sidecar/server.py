@@ -17,7 +17,7 @@ import uvloop
 from killcord.budgets.policy.dimensions import describe
 from killcord.budgets.policy.model import BUILT_IN
 from killcord.budgets.policy.prices import load_listings
-from killcord.collector import grpc
+from killcord.collector.otlp import grpc
 from killcord.sidecar.access import is_loopback
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Sidecar

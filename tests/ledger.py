@@ -7,14 +7,14 @@ from functools import partial
 import msgspec
 from prometheus_client import CollectorRegistry
 
-from killcord.budgets import history
+from killcord.budgets import records
 from killcord.budgets import schema as budgets_schema
-from killcord.budgets.holds import Stage
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger.holds import Stage
 from killcord.budgets.policy.file import parse_policy
+from killcord.budgets.rules import Ledger
 from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
-from killcord.collector.receiver import Receiver
+from killcord.collector.otlp.receiver import Receiver
 from killcord.protocol import budget_api
 from killcord.sidecar import expiry
 from killcord.storage import archive
@@ -107,10 +107,10 @@ class Bench:
         )
 
     def calls(self):
-        return self._history(history.CALLS, history.Call)
+        return self._history(records.CALLS, records.Call)
 
     def runs(self):
-        return self._history(history.RUNS, history.RunRecord)
+        return self._history(records.RUNS, records.RunRecord)
 
     def _history(self, topic, record_type):
         rows = self.db.read(lambda tx: tx.rows("SELECT records FROM outbox WHERE topic = ? ORDER BY id", (topic,)))

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from killcord.collector import otlp_json
+from killcord.collector.otlp import json_encoding
 from killcord.storage.database import SECOND
 from tests.support import FakeClock
 
@@ -71,7 +71,7 @@ def capture(folder):
     """Its requests as protobuf, and its true totals."""
     files = sorted(folder.glob("0*"))
     requests = [
-        otlp_json.to_protobuf(file.read_bytes(), ExportTraceServiceRequest)
+        json_encoding.to_protobuf(file.read_bytes(), ExportTraceServiceRequest)
         if file.suffix == ".json"
         else file.read_bytes()
         for file in files

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from killcord.budgets.history import CALLS
+from killcord.budgets.records import CALLS
 from killcord.exporters.history import parquet, records
 from killcord.exporters.history.compaction import REJECTED
 from killcord.exporters.history.parts import Part

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 import pyarrow as pa
 
-from killcord.budgets import history as budgets
-from killcord.recovery import history as recovery
+from killcord.budgets import records as budgets
+from killcord.recovery import records as recovery
 from killcord.storage.outbox import Record
 from killcord.storage.span_schema import SPANS, TIME
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pyarrow as pa
 
-from killcord.budgets.history import CALLS
+from killcord.budgets.records import CALLS
 from killcord.exporters.history.parts import NAME
 from killcord.exporters.history.store import LocalStore, Store
 from killcord.exporters.history.tables import TABLES, Table

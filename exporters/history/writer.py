@@ -17,7 +17,7 @@ from killcord.exporters.history.compaction import GRACE_SECONDS, Compactor
 from killcord.exporters.history.conversion import Converted, SpanTable
 from killcord.exporters.history.retention import Retention
 from killcord.exporters.history.store import FOLDER, POINTER, HistoryError, LocalStore, find_location, open_store
-from killcord.recovery.history import CONTENT
+from killcord.recovery.records import CONTENT
 from killcord.storage import archive
 from killcord.storage.batches import SCHEMA, Batch, Batches
 from killcord.storage.database import SECOND, Database

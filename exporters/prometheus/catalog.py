@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from killcord.recovery import measures as recovery
+from killcord.recovery import metrics as recovery
 from killcord.storage import counters
 
 BAD_ROW = (LookupError, TypeError, ValueError, OverflowError)

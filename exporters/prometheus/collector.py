@@ -13,12 +13,12 @@ from functools import partial
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.rules import Ledger
 from killcord.exporters.prometheus import series
 from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER
 from killcord.exporters.prometheus.families import Families
 from killcord.exporters.prometheus.snapshot import Snapshot, raise_marks
-from killcord.recovery import measures as recovery
+from killcord.recovery import metrics as recovery
 from killcord.storage import counters
 from killcord.storage.database import MINUTE, Database, Tx, Unavailable
 from killcord.storage.migrations import migrate

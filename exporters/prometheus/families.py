@@ -6,10 +6,10 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from killcord.budgets.gauges import Gauges
+from killcord.budgets.ledger.gauges import Gauges
 from killcord.exporters.prometheus import catalog, series
 from killcord.exporters.prometheus.snapshot import Snapshot
-from killcord.recovery import measures as recovery
+from killcord.recovery import metrics as recovery
 from killcord.storage.counters import MAX_LABEL_LENGTH
 from killcord.storage.database import DAY, SECOND
 

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 from fastapi import APIRouter, Query, Response
 from prometheus_client import CollectorRegistry, Histogram
 
-from killcord.budgets import holds
-from killcord.budgets.admission import FREED, Wait
-from killcord.budgets.books import KILLS, UnknownRun
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger import holds
+from killcord.budgets.ledger.admission import FREED, Wait
+from killcord.budgets.ledger.unit_of_work import KILLS, UnknownRun
+from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api
 from killcord.sidecar.api.problems import as_json
 from killcord.sidecar.api.redacting import redacted

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Header, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.rules import Ledger
 from killcord.protocol.budget_api import Name
 from killcord.storage.database import Database
 

@@ -7,13 +7,17 @@ from typing import Annotated, Any, Self, TypeVar
 from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
-from killcord.budgets.books import UnknownRun
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger.unit_of_work import UnknownRun
+from killcord.budgets.rules import Ledger
 from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import Count, Name, Quantity, Reply, Request, RunStatus, Text
-from killcord.recovery import approvals, claims, compensation, evidence, letters, queries, results, stages, views
+from killcord.recovery import results
+from killcord.recovery.dead_letters import filing
 from killcord.recovery.errors import AlreadyDecided, NotFound
-from killcord.recovery.queries import Paging
+from killcord.recovery.listings import queries, views
+from killcord.recovery.listings.queries import Paging
+from killcord.recovery.operations import approvals, claims, compensation, evidence
+from killcord.recovery.stages import checkpointing
 from killcord.sidecar.api.problems import ApiError, as_json
 from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import Database, Lock, Tx
@@ -118,8 +122,8 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
     route("/v1/operations/finish", recovery_api.Finish, recovery_api.Turn, evidence.finish)
     route("/v1/operations/lookup", recovery_api.LookedUp, recovery_api.Turn, evidence.looked_up)
     route("/v1/operations/undo", recovery_api.AskUndo, recovery_api.ToUndo, compensation.next_to_undo)
-    route("/v1/stages/begin", recovery_api.BeginStage, recovery_api.Checkpoint, stages.begin)
-    route("/v1/stages/end", recovery_api.EndStage, recovery_api.Checkpoint, stages.end)
+    route("/v1/stages/begin", recovery_api.BeginStage, recovery_api.Checkpoint, checkpointing.begin)
+    route("/v1/stages/end", recovery_api.EndStage, recovery_api.Checkpoint, checkpointing.end)
     route("/v1/verifications", recovery_api.Verify, recovery_api.Answer, results.verify)
     return router
 
@@ -211,20 +215,20 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
 
 def _resolve(tx: Tx, ledger: Ledger, request: Resolve) -> Resolved:
     if request.fingerprint:
-        found = letters.alike(tx, request.fingerprint, MAX_RESOLVED_AT_ONCE + 1)
-        found = found or letters.latest_resolved(tx, request.fingerprint)
+        found = filing.alike(tx, request.fingerprint, MAX_RESOLVED_AT_ONCE + 1)
+        found = found or filing.latest_resolved(tx, request.fingerprint)
     else:
-        found = [letters.require(tx, letter_id) for letter_id in request.ids]
+        found = [filing.require(tx, letter_id) for letter_id in request.ids]
     chosen = found[:MAX_RESOLVED_AT_ONCE]
     tx.lock(Lock.RUN, {letter.run_id for letter in chosen})
     # Each is read again, now that nobody else can change it.
-    current = [letters.read(tx, letter_id) for letter_id in dict.fromkeys(letter.id for letter in chosen)]
-    already = [first for letter in current if (first := letters.other_resolution(letter, request.by, request.note))]
+    current = [filing.read(tx, letter_id) for letter_id in dict.fromkeys(letter.id for letter in chosen)]
+    already = [first for letter in current if (first := filing.other_resolution(letter, request.by, request.note))]
     more = len(found) > len(chosen)
     if already and len(already) == len(current) and not more:
         raise AlreadyDecided(" ".join([*already[:_RESOLUTIONS_TOLD], "Nothing was changed."]))
-    resolved = sum(letters.resolve(tx, letter, request.by, request.note) for letter in current)
+    resolved = sum(filing.resolve(tx, letter, request.by, request.note) for letter in current)
     for run_id in sorted({letter.run_id for letter in chosen if letter.kind == "kill"}):
-        if not letters.open_of(tx, run_id, "kill"):
+        if not filing.open_of(tx, run_id, "kill"):
             ledger.release(tx, run_id)
     return Resolved(resolved=resolved, more=more, already=already)

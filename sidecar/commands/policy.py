@@ -47,8 +47,8 @@ def check(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Check a policy, and say which limits a run would get."""
-    from killcord.budgets import explain
-    from killcord.budgets.accounts import Run
+    from killcord.budgets.backtest import explain
+    from killcord.budgets.ledger.accounts import Run
     from killcord.budgets.policy.file import load_policy
 
     loaded = load_policy(file)

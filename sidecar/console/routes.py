@@ -8,13 +8,14 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
-from killcord.budgets.books import UnknownRun
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.ledger.unit_of_work import UnknownRun
+from killcord.budgets.rules import Ledger
 from killcord.exporters.history.queries import overview, waterfall
 from killcord.exporters.history.queries.overview import Range, Window
 from killcord.exporters.history.queries.rows import Row
 from killcord.protocol.budget_api import Name, SpanId, TraceId
-from killcord.recovery import measures, queries
+from killcord.recovery import metrics
+from killcord.recovery.listings import queries
 from killcord.sidecar.api.problems import ApiError
 from killcord.sidecar.api.recovery import Filter
 from killcord.sidecar.console import runs
@@ -99,7 +100,7 @@ def operator_routes(db: Database, ledger: Ledger, data: Path) -> APIRouter:
 
 
 def _gauges(tx: Tx, ledger: Ledger, service: str | None) -> Row:
-    budgets, recovery = ledger.gauges(tx), measures.gauges(tx)
+    budgets, recovery = ledger.gauges(tx), metrics.gauges(tx)
 
     def of(by_service: dict[str, Any]) -> list[Any]:
         return [value for name, value in by_service.items() if service in (None, name)]

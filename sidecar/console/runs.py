@@ -6,7 +6,7 @@ from typing import Any
 from killcord.exporters.history.queries import decisions, runs
 from killcord.exporters.history.queries.rows import Connection, Row
 from killcord.protocol.budget_api import Used
-from killcord.recovery.views import in_words
+from killcord.recovery.listings.views import in_words
 
 PAGE = 50
 CURSOR = r"^\d{1,17}:[^\x00]*$"

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from killcord.collector.errors import RETRY_SECONDS, Malformed
+from killcord.collector.otlp.errors import RETRY_SECONDS, Malformed
 from killcord.sidecar.commands.operator import Operator
 from killcord.sidecar.commands.options import CommandError
 from killcord.sidecar.settings import Settings

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from killcord.collector import otlp, otlp_files
 from killcord.collector.content import drop_content
-from killcord.collector.errors import Malformed
-from killcord.collector.otlp_files import Fault
+from killcord.collector.otlp import decoding, file_formats
+from killcord.collector.otlp.errors import Malformed
+from killcord.collector.otlp.file_formats import Fault
 from killcord.sidecar.commands.common import warn
 from killcord.sidecar.importing import signals
 from killcord.sidecar.importing.destinations import Destination
@@ -76,7 +76,7 @@ class Import:
             return self._fault(tally, "", f"cannot be read: {error.strerror}")
         empty = True
         with file:
-            for found in otlp_files.messages(file, advance):
+            for found in file_formats.messages(file, advance):
                 if isinstance(found, Fault):
                     self._fault(tally, *found)
                     continue
@@ -175,7 +175,7 @@ def _cut(piece: _Piece) -> Iterator[_Piece]:
     """Into requests of at most `REQUEST_BYTES`, or of one span."""
     if len(piece.request) > REQUEST_BYTES and piece.spans > 1:
         most = max(piece.spans * REQUEST_BYTES // len(piece.request) // 2, 1)
-        for request, spans in otlp.slices(piece.request, most):
+        for request, spans in decoding.slices(piece.request, most):
             yield from _cut(piece._replace(request=request, spans=spans))
     elif piece.spans:
         yield piece

@@ -8,8 +8,9 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from killcord.collector import logs, otlp, otlp_json, token_metrics
-from killcord.collector.errors import Malformed
+from killcord.collector.dialects import logs, token_metrics
+from killcord.collector.otlp import decoding, json_encoding
+from killcord.collector.otlp.errors import Malformed
 
 _REQUESTS = {
     key: request
@@ -52,14 +53,14 @@ def read(message: Any) -> list[Content]:
 def _from_json(key: str, resources: Any) -> Content:
     request_type = _REQUESTS[key]
     try:
-        request = otlp_json.document_to_protobuf({key: resources}, request_type)
+        request = json_encoding.document_to_protobuf({key: resources}, request_type)
     except Malformed as error:
         raise Malformed(str(error).removeprefix("The body ")) from error
     # A receiver ignores the fields that it does not know, and these would take every span with them.
     if any(name.startswith("instrumentation") for resource in resources or () for name in resource):
         raise Malformed("is in OTLP's layout from before 0.19. Rename instrumentationLibrarySpans to scopeSpans")
     return _content(
-        otlp.check(request) if request_type is ExportTraceServiceRequest else request_type.FromString(request)
+        decoding.check(request) if request_type is ExportTraceServiceRequest else request_type.FromString(request)
     )
 
 
@@ -67,7 +68,7 @@ def _decode(message: bytes) -> Any:
     """The three requests differ only in their innermost records, so each is tried for records that make sense."""
     traces = None
     with suppress(DecodeError):
-        traces = otlp.LenientRequest.FromString(message)
+        traces = decoding.LenientRequest.FromString(message)
         if any(len(span.trace_id) == 16 and span.start_time_unix_nano for span in records(traces)):
             return traces
     with suppress(DecodeError):
@@ -102,7 +103,7 @@ def count(request: Any) -> int:
 
 def _content(request: Any) -> Content:
     if isinstance(request, ExportLogsServiceRequest):
-        traces = otlp.check(logs.to_spans(request))
+        traces = decoding.check(logs.to_spans(request))
         return Content(traces, ignored=count(request) - count(traces))
     if isinstance(request, ExportMetricsServiceRequest):
         points = len(token_metrics.points(request))

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from killcord.budgets import holds
-from killcord.budgets.admission import UnknownCall
-from killcord.budgets.books import UnknownRun
+from killcord.budgets.ledger import holds
+from killcord.budgets.ledger.admission import UnknownCall
+from killcord.budgets.ledger.unit_of_work import UnknownRun
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.storage.database import SECOND

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from killcord.budgets.ledger import Ledger
-from killcord.budgets.lifecycle import NotApplicable
-from killcord.budgets.sweep import review_deadlines
+from killcord.budgets.ledger.lifecycle import NotApplicable
+from killcord.budgets.ledger.sweep import review_deadlines
+from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api
 from killcord.storage.database import DAY, SECOND
 

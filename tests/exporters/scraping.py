@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, generate_latest
 
 from killcord.budgets import schema as budgets
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.rules import Ledger
 from killcord.exporters.prometheus import LedgerCollector
 from killcord.recovery import schema as recovery
 from killcord.storage import archive

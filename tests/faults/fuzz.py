@@ -17,10 +17,10 @@ with atheris.instrument_imports(include=["killcord"]):
     from killcord._gate.events import EventReader
     from killcord._gate.reading import Reading
     from killcord.budgets.policy.file import PolicyError, parse_policy
-    from killcord.collector import otlp_json
     from killcord.collector.content import drop_content
-    from killcord.collector.errors import Refusal
-    from killcord.collector.span_table import span_table
+    from killcord.collector.otlp import json_encoding
+    from killcord.collector.otlp.errors import Refusal
+    from killcord.collector.otlp.span_table import span_table
     from killcord.sidecar.assembly import SCHEMAS
     from killcord.storage.migrations import migrate
     from killcord.storage.spool import Spool
@@ -43,7 +43,7 @@ def exporting(folder, path, seeds, as_json=False):
 
     def target(data):
         with suppress(Refusal):
-            request = otlp_json.to_protobuf(data, signal.request) if as_json else data
+            request = json_encoding.to_protobuf(data, signal.request) if as_json else data
             loop.run_until_complete(receiver.export(signal, request))
         if ids := [member[0] for member in db.read(spool.waiting)]:
             items = db.read(lambda tx: spool.load(tx, ids))

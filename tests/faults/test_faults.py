@@ -12,7 +12,7 @@ import pytest
 import requests
 
 import killcord
-from killcord.budgets.sweep import follow_clock
+from killcord.budgets.ledger.sweep import follow_clock
 from killcord.storage.clock import SteadyClock
 from killcord.storage.migrations import migrate
 from killcord.storage.schema import SCHEMA

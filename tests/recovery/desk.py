@@ -8,10 +8,10 @@ import msgspec
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
-from killcord.budgets.ledger import Ledger
+from killcord.budgets.rules import Ledger
 from killcord.collector.ingest import Ingest
 from killcord.protocol import budget_api
-from killcord.recovery import history, measures, schema, sweep
+from killcord.recovery import metrics, records, schema, sweep
 from killcord.sidecar.api import problems, recovery
 from killcord.sidecar.observers import DeadLetterObserver
 from killcord.storage import events
@@ -25,11 +25,11 @@ with warnings.catch_warnings(action="ignore"):
 
 _ids = itertools.count()
 _RECORDS = {
-    history.OPERATIONS: history.OperationRecord,
-    history.ATTEMPTS: history.AttemptRecord,
-    history.DEAD_LETTERS: history.DeadLetter,
-    history.APPROVALS: history.ApprovalRecord,
-    history.RUN_RESULTS: history.RunResult,
+    records.OPERATIONS: records.OperationRecord,
+    records.ATTEMPTS: records.AttemptRecord,
+    records.DEAD_LETTERS: records.DeadLetter,
+    records.APPROVALS: records.ApprovalRecord,
+    records.RUN_RESULTS: records.RunResult,
 }
 
 
@@ -99,7 +99,7 @@ class Desk(Bench):
         finish(*sweep.steps(self.db))
 
     def gauges(self):
-        return self.db.read(measures.gauges)
+        return self.db.read(metrics.gauges)
 
     def letters(self, **filters):
         return self.get("dead-letters", **filters)["items"]

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from killcord.recovery.checkpoints import Stage
-from killcord.recovery.operation import Intent
+from killcord.recovery.operations.model import Intent
+from killcord.recovery.stages.checkpoints import Stage
 
 DAY = 86_400
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from killcord.recovery import history
+from killcord.recovery import records
 from tests import otlp
 from tests.recovery.desk import attempt
 
@@ -189,7 +189,7 @@ class TestApprovals:
         desk.finish(desk.claim(params=5, **self.ASK), "retryable")
         assert desk.claim(params=5, **self.ASK)["next"] == "perform"
         assert len(desk.events("approval.requested")) == 1
-        assert [record.decided_by for record in desk.history(history.APPROVALS)] == ["ops"]
+        assert [record.decided_by for record in desk.history(records.APPROVALS)] == ["ops"]
 
     @pytest.mark.parametrize("change", [{"params": 5000}, {"approval": {"scope": "anything"}}])
     def test_a_change_voids_it(self, desk, change):

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from killcord.recovery import history, letters
+from killcord.recovery import records
+from killcord.recovery.dead_letters import filing
 from killcord.storage.sqlite import Sqlite, SqliteTx
 from tests import otlp
 
@@ -62,7 +63,7 @@ def test_a_run_counts_once_under_its_first_reason_in_any_order(desk, order, name
     ]
     assert desk.counter("dead_lettered_runs") == desk.counter("dead_lettered_runs", "shop", "1.0", "first") == 1
     assert desk.counter("dead_letters") == 2
-    kept = desk.history(history.DEAD_LETTERS)
+    kept = desk.history(records.DEAD_LETTERS)
     assert sorted((letter.reason, letter.first_of_run) for letter in kept) == [("first", True), ("second", False)]
 
 
@@ -76,7 +77,7 @@ def test_the_counters_are_sums_over_history(desk, seed):
         troubled += bool(failed or reasons)
     for span in chance.sample(spans * 2, len(spans) * 2):
         desk.spans(span)
-    kept = desk.history(history.DEAD_LETTERS)
+    kept = desk.history(records.DEAD_LETTERS)
     assert desk.counter("dead_lettered_runs") == sum(letter.first_of_run for letter in kept) == troubled
     assert desk.counter("dead_letters") == len(kept) == desk.gauges().open_dead_letters["shop"]
 
@@ -102,7 +103,7 @@ def test_an_error_unrelated_to_an_agents_kill_has_its_own(desk):
     ],
 )
 def test_errors_that_differ_only_in_particulars_share_a_pattern(one, other, alike):
-    assert (letters.pattern(one) == letters.pattern(other)) == alike
+    assert (filing.pattern(one) == filing.pattern(other)) == alike
 
 
 def test_patterns_are_ranked_and_can_be_resolved_together(desk, clock):

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from killcord.recovery import history, operation
+from killcord.recovery import records
+from killcord.recovery.operations import model
 from tests import otlp
 from tests.recovery.desk import attempt, lookup
 
@@ -123,7 +124,7 @@ def test_compensations_and_verification_can_be_reported_by_spans(desk):
 
 def test_past_its_limit_an_operation_takes_only_a_first_receipt(desk):
     extra = 5
-    desk.spans(*(attempt("unknown") for _ in range(operation.MAX_ENTRIES + extra)))
+    desk.spans(*(attempt("unknown") for _ in range(model.MAX_ENTRIES + extra)))
     assert desk.counter("dropped_reports") == extra
     desk.spans(attempt("confirmed", "L1", at=5))
     assert state(desk) == "confirmed"
@@ -167,10 +168,10 @@ def test_any_order_batching_and_resending_give_the_same_ledger(desk, seed):
         desk.spans(*(muddled.pop() for _ in range(min(chance.randint(1, 4), len(muddled)))))
 
     assert +Counter(desk.db.read(desk.db.counters.totals)) == tidy + tidy
-    records = {record.id: record for record in desk.history(history.OPERATIONS)}
+    records = {record.id: record for record in desk.history(records.OPERATIONS)}
     for n in range(len(stories)):
         for name in ("state", "receipts", "attempts", "unknown_since_ns", "recovery_ns", "duplicates_prevented"):
             assert getattr(records[f"muddled{n}"], name) == getattr(records[f"tidy{n}"], name)
     assert desk.counter("duplicate_side_effects") == sum(record.duplicates for record in records.values())
     assert desk.counter("recovery_ns") == sum(record.recovery_ns or 0 for record in records.values())
-    assert desk.counter("operation_attempts") == len(desk.history(history.ATTEMPTS))
+    assert desk.counter("operation_attempts") == len(desk.history(records.ATTEMPTS))

@@ -3,11 +3,12 @@
 import pytest
 from prometheus_client import CollectorRegistry
 
-from killcord.budgets.sweep import review_deadlines
+from killcord.budgets.ledger.sweep import review_deadlines
 from killcord.protocol import budget_api
 from killcord.protocol import recovery_api as durable
-from killcord.recovery import claims, measures
+from killcord.recovery import metrics
 from killcord.recovery import sweep as recovery_sweep
+from killcord.recovery.operations import claims
 from killcord.sidecar import expiry
 from killcord.sidecar.jobs import Jobs
 from killcord.sidecar.reloading import PolicyWatch
@@ -77,7 +78,7 @@ def test_leases_end_beside_an_operation_that_cannot_be_read(whole_sidecar, clock
     spoil(db, "operations", db.transact(lambda tx: [claim(tx, key) for key in "ab"])[0])
     clock.advance(60)
     assert len(despite_bad_rows(recovery_sweep.steps(db))) == 1
-    assert sum(db.read(measures.gauges).unknown_outcomes.values()) == 1
+    assert sum(db.read(metrics.gauges).unknown_outcomes.values()) == 1
 
 
 @pytest.mark.parametrize("table", ["traces", "runs", "holds"])

@@ -7,7 +7,7 @@ import pytest
 import killcord
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
-from killcord.recovery import queries
+from killcord.recovery.listings import queries
 from killcord.storage import archive, expiry
 from tests.otlp import agent, chat, request, run_id, span, tool, usage
 

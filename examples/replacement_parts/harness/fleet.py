@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from examples.replacement_parts.points import SERVICE
 from killcord._client.client import Client
 from killcord.protocol.budget_api import KillRun, RunStatus
-from killcord.recovery.views import ApprovalView, Progress
+from killcord.recovery.listings.views import ApprovalView, Progress
 from killcord.sidecar.api.recovery import Decide
 from killcord.testing import Sidecar
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from killcord.budgets import backtest
-from killcord.budgets.backtest import PastRun
-from killcord.budgets.history import Call
+from killcord.budgets.backtest import replay
+from killcord.budgets.backtest.replay import PastRun
 from killcord.budgets.policy.dimensions import NANO
 from killcord.budgets.policy.model import Policy
+from killcord.budgets.records import Call
 from killcord.exporters.history.queries.rows import Connection, Row
 
 KILL_COLUMNS = (
@@ -53,14 +53,14 @@ def run(
     since_ns: int = 0,
     service: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
-    stretch: int = backtest.STRETCH,
+    stretch: int = replay.STRETCH,
 ) -> Row:
     """Runs before `since_ns`, or of other services, are not reported, but still draw on shared accounts."""
     start = min([since_ns, *(budget.period(since_ns)[0] for budget in policy.budgets if budget.shared)])
     connection.execute(_RUNS, {"start": start})
     rows = connection.execute("SELECT * EXCLUDE (place, from_at, until_at) FROM past ORDER BY place").fetchall()
     runs = [PastRun(run_id if life == 1 else f"{run_id[:240]} ({life})", *rest) for run_id, life, _, *rest in rows]
-    backtest.replay(policy, _history(connection, runs, progress), stretch)
+    replay.replay(policy, _history(connection, runs, progress), stretch)
 
     shown = [
         (run_id, state, past)
@@ -83,7 +83,7 @@ def run(
         "saved_tokens": sum(past.saved.tokens for _, _, past in shown),
         "saved_usd": sum(past.saved.usd for _, _, past in shown) / NANO,
         "budgets": _by_budget(kills),
-        "untested": [{"budget": budget, "limit": limit} for budget, limit in backtest.untested(policy)],
+        "untested": [{"budget": budget, "limit": limit} for budget, limit in replay.untested(policy)],
         "kills": kills,
     }
 

@@ -1,7 +1,7 @@
 """What people have decided: resolutions, kills, settlements and approvals."""
 
 from killcord.exporters.history.queries.rows import Connection, Row, rows
-from killcord.recovery.letters import AUTOMATIC
+from killcord.recovery.dead_letters.filing import AUTOMATIC
 
 _DECIDED = """
     FROM (

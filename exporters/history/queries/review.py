@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from killcord.exporters.history.queries.rows import Connection, Row, rows
-from killcord.recovery.letters import pattern
+from killcord.recovery.dead_letters.filing import pattern
 
 PERIODS = 4
 COLUMNS = (

@@ -5,13 +5,13 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import killcord
-from killcord.budgets.history import Call, RunRecord
-from killcord.collector.span_table import span_table
+from killcord.budgets.records import Call, RunRecord
+from killcord.collector.otlp.span_table import span_table
 from killcord.exporters.history.parts import readable
 from killcord.exporters.history.reader import find_store
 from killcord.exporters.history.tables import TABLES
 from killcord.exporters.history.writer import HistoryWriter
-from killcord.recovery.history import DeadLetter, OperationRecord
+from killcord.recovery.records import DeadLetter, OperationRecord
 from killcord.storage import outbox
 from killcord.storage.spool import Spool
 from tests.otlp import NOW

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from killcord.collector.otlp import LenientRequest
+from killcord.collector.otlp.decoding import LenientRequest
 from tests import otlp
 from tests.exporters.history.harness import History, on
 

@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from killcord.collector import otlp_files
+from killcord.collector.otlp import file_formats
 from killcord.sidecar.importing import job
 from killcord.storage.database import DAY
 from killcord.testing import Sidecar
@@ -99,7 +99,7 @@ def test_importing_again_changes_nothing_even_when_the_ledger_has_forgotten(data
 
 @pytest.mark.parametrize("layout", ["protobuf", "one JSON document", "JSON lines"])
 def test_a_file_larger_than_every_buffer_loses_nothing(data, monkeypatch, layout):
-    monkeypatch.setattr(otlp_files, "_READ_BYTES", 100)
+    monkeypatch.setattr(file_formats, "_READ_BYTES", 100)
     monkeypatch.setattr(job, "BATCH_BYTES", 50_000)
     monkeypatch.setattr(job, "REQUEST_BYTES", 5000)
     root = otlp.agent("writer")
@@ -147,7 +147,7 @@ def test_a_fault_is_named_with_its_place_and_the_rest_is_imported(data):
 
 
 def test_a_value_past_the_limit_is_refused_and_the_next_is_read(data, monkeypatch):
-    monkeypatch.setattr(otlp_files, "MAX_MESSAGE_BYTES", 1 << 20)
+    monkeypatch.setattr(file_formats, "MAX_MESSAGE_BYTES", 1 << 20)
     Path("a").write_bytes(gzip.compress(b'{"a": "' + b"x" * (8 << 20) + b'"}\n' + lines(runs(1))))
     done = killcord("import", "a")
     assert done.err.startswith("a: line 1: is larger than") and "Imported 2 spans" in done.out

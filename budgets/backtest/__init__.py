@@ -1,0 +1,1 @@
+"""Asking the rules what a policy would do."""

@@ -1,0 +1,74 @@
+"""A policy as plain rows, for a person who wants to know what it says."""
+
+from typing import Any
+
+from killcord.budgets.backtest.in_memory import scratch_database
+from killcord.budgets.ledger import bounds
+from killcord.budgets.ledger.accounts import Run, SharedAccount
+from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.policy.dimensions import DIMENSIONS, describe
+from killcord.budgets.policy.model import Policy
+from killcord.storage.database import Tx
+
+Row = dict[str, Any]
+
+LIMIT_COLUMNS = ("applies_to", "limit", "amount", "budget", "effect")
+PRICE_COLUMNS = ("model", "input", "output", "cache_read", "cache_write", "cache_write_1h")
+
+
+def budgets(policy: Policy) -> list[Row]:
+    return [
+        {
+            "name": budget.name,
+            "per": budget.per,
+            "window": budget.window,
+            "match": {key: sorted(values) for key, values in budget.match.items()},
+            "limits": {name: DIMENSIONS[name].outward(amount) for name, amount in budget.limits.items()},
+            "mode": "shadow" if budget.shadow else "enforce",
+        }
+        for budget in policy.budgets
+    ]
+
+
+def in_words(row: Row) -> Row:
+    """The parts of a budget's row that are not one value."""
+    limits = {name: DIMENSIONS[name].inward(amount) for name, amount in row.get("limits", {}).items()}
+    match = ", ".join(f"{key}={'|'.join(values)}" for key, values in row.get("match", {}).items())
+    return {"limits": describe(limits), "match": match}
+
+
+def prices(policy: Policy) -> list[Row]:
+    """In dollars for a million tokens."""
+    named = dict(policy.prices.overrides)
+    if policy.prices.fallback != Policy().prices.fallback:
+        named["(no known price)"] = policy.prices.fallback
+    return [
+        {"model": model} | {kind: getattr(rates.tier(0), kind) / 10**6 for kind in PRICE_COLUMNS[1:]}
+        for model, rates in named.items()
+    ]
+
+
+def limits(policy: Policy, run: Run, agent: str | None) -> list[Row]:
+    """Every bound that the ledger would put on this run, and on this agent in it, before code tightens any."""
+    agents = [agent] if agent else []
+    by_scope: dict[str, list[bounds.Bound]] = {}
+
+    def look(tx: Tx) -> None:
+        books = Books(tx, policy, lock=False)
+        for bound in books.bounds(run, agents, books.shared(run, agents, tx.now)):
+            account = bound.account
+            scope = (
+                account.scope if isinstance(account, SharedAccount) else f"agent {agent!r}" if bound.agent else "run"
+            )
+            by_scope.setdefault(scope, []).append(bound)
+
+    with scratch_database() as db:
+        db.transact(look)
+    rows = []
+    for scope, together in by_scope.items():
+        least = bounds.tightest((bound, bound.limit) for bound in together)
+        for bound in sorted(together, key=lambda bound: (list(DIMENSIONS).index(bound.dimension), bound.limit)):
+            effect = "shadow" if bound.shadow else "binds" if bound.limit == least[bound.dimension] else "looser"
+            amount = DIMENSIONS[bound.dimension].outward(bound.limit)
+            rows.append(dict(zip(LIMIT_COLUMNS, (scope, bound.dimension, amount, bound.budget, effect), strict=True)))
+    return rows

@@ -1,0 +1,241 @@
+"""What a policy would have done to past runs. It has no rules of its own: a scratch ledger makes every decision.
+
+Asking about each call is slow, and most calls are nowhere near a limit. So a stretch of history is first tried as
+one batch. Use only grows, so a run that the whole batch leaves alone was never over within it, and nor was any account
+that it draws on. Only the other runs are taken one call at a time.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count, islice
+from typing import NamedTuple
+
+import msgspec
+
+from killcord.budgets.backtest import explain
+from killcord.budgets.backtest.in_memory import scratch_database
+from killcord.budgets.ledger.accounts import Run, Spend
+from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.policy.dimensions import NANO, SPEND
+from killcord.budgets.policy.model import BUILT_IN, Policy
+from killcord.budgets.policy.prices import Prices, Rates, Usage
+from killcord.budgets.records import Call
+from killcord.budgets.rules import Ledger
+from killcord.budgets.usage.from_spans import Activity
+from killcord.protocol import budget_api
+from killcord.storage.database import Tx
+
+STRETCH = 2000
+
+
+class PastRun(msgspec.Struct, gc=False):
+    key: str
+    """Its id in the scratch ledger. History can have two runs of one id, if the ledger had forgotten the first."""
+    name: str | None
+    service: str | None
+    version: str | None
+    tags: dict[str, str]
+    guarded: bool
+    started_ns: int
+    elapsed_ns: int
+    steps: int
+    tool_calls: int
+    retries: int
+
+    # What the replay finds, and where it has got to.
+    kill: budget_api.Kill | None = None
+    """Of the run or, failing that, the first of an agent in it."""
+    shadow_kill: budget_api.Kill | None = None
+    spent: Spend = msgspec.field(default_factory=Spend)
+    """By every call, saved or not."""
+    saved: Spend = msgspec.field(default_factory=Spend)
+    stopped_ns: int | None = None
+    watched: bool = False
+    timed_ns: int = 0
+    deadline_ns: int | None = None
+    opened: bool = False
+    ended: bool = False
+
+
+class Event(NamedTuple):
+    """A call when the ledger would have heard of it or, with no call, the moment at which the run's clock stopped."""
+
+    at_ns: int
+    run: PastRun
+    call: Call | None
+    tool_calls: int
+    retries: int
+
+
+def untested(policy: Policy) -> list[tuple[str, str]]:
+    """The budgets and limits that history has too little to judge."""
+    return [
+        (budget.name, limit)
+        for budget in policy.budgets
+        for limit in budget.limits
+        if limit == "repeats" or (budget.per == "agent" and limit not in SPEND)
+    ]
+
+
+def replay(policy: Policy, history: Iterable[tuple[int, PastRun, Call | None]], stretch: int = STRETCH) -> None:
+    """Fill in each run's outcome. `history` is in order of time, with each run's end after its calls of that moment."""
+    with scratch_database() as db:
+        events, replayer = _events(policy, history), _Replayer(policy)
+        while some := list(islice(events, stretch)):
+            db.transact(partial(replayer.play, events=some))
+
+
+def _events(policy: Policy, history: Iterable[tuple[int, PastRun, Call | None]]) -> Iterator[Event]:
+    """History has a run's tool calls and retries only as totals, so they are spread evenly over its steps."""
+    prices, listed, sets_prices = policy.prices, Prices(), bool(explain.prices(policy))
+    changed: dict[tuple[str | None, str | None], Rates | None] = {}
+    for at, run, call in history:
+        before = run.spent.steps
+        if call is None:
+            yield Event(at, run, None, *((0, 0) if run.steps else (run.tool_calls, run.retries)))
+            continue
+        # Only a price that the policy sets replaces what was charged, which knew of tiers that history does not keep.
+        if (model := (call.provider, call.model)) not in changed and sets_prices:
+            rates = prices.rates(*model, None, at)
+            changed[model] = None if rates == listed.rates(*model, None, at) else rates
+        tokens = (call.input_tokens or 0) + (call.output_tokens or 0)
+        if (new := changed.get(model)) and tokens and (call.unpriced or not new.unpriced):
+            cached = (call.cache_read_tokens, call.cache_write_tokens)
+            call.nano_usd = new.cost(Usage(call.input_tokens, call.output_tokens, *cached, None, call.reasoning_tokens))
+        run.spent.add(Spend(1, tokens, call.nano_usd or 0))
+        steps, after = run.steps or 1, before + 1
+        tools = run.tool_calls * after // steps - run.tool_calls * before // steps
+        yield Event(at, run, call, tools, run.retries * after // steps - run.retries * before // steps)
+
+
+class _Replayer:
+    def __init__(self, policy: Policy) -> None:
+        self._ledger, self._ids = Ledger(policy), map(str, count())
+        self._shadows = any(budget.shadow for budget in policy.budgets)
+        # A batch shows neither retries nor that a limit of 0 refuses a free call.
+        limits = [BUILT_IN, *(budget.limits for budget in policy.budgets)]
+        self._fewest_retries = min(each["retries"] for each in limits if "retries" in each)
+        self._has_zero = any(0 in each.values() for each in limits)
+
+    def play(self, tx: Tx, events: Sequence[Event]) -> None:
+        events = [event for event in events if not _prevented(event)]
+        if not events:
+            return
+        runs = {event.run.key: event.run for event in events}
+        for run in runs.values():
+            run.watched |= run.guarded and (self._has_zero or run.retries > self._fewest_retries)
+        tx.now = events[-1].at_ns
+        tx.execute("SAVEPOINT trial")
+        for key in self._ledger.observe(tx, activities := _activities(events)):
+            runs[key].watched = True
+        for key, tried in self._shadowed(tx, runs).items():
+            runs[key].watched |= bool(tried.shadow_kills)
+        if watched := {key: run for key, run in runs.items() if run.watched}:
+            tx.execute("ROLLBACK TO trial")
+            self._ledger.observe(tx, activities := {k: each for k, each in activities.items() if k not in watched})
+        for key, activity in activities.items():
+            runs[key].timed_ns = activity.last_ns - activity.first_ns
+        for event in events if watched else ():
+            if event.run.watched and not _prevented(event):
+                self._ask(tx, event) if event.run.guarded else self._tell(tx, event)
+        for key, played in self._shadowed(tx, watched).items():
+            runs[key].shadow_kill = played.shadow_kills[0].to_wire() if played.shadow_kills else None
+        for table in ("outbox", "holds", "applied"):
+            tx.execute(f"DELETE FROM {table}")
+        tx.counts.clear()
+
+    def _shadowed(self, tx: Tx, runs: dict[str, PastRun]) -> dict[str, Run]:
+        books = Books(tx, self._ledger.policy, lock=False)
+        books.load(runs if self._shadows else ())
+        return books.runs
+
+    def _tell(self, tx: Tx, event: Event) -> None:
+        """A call known from its span has been made, and the kill comes after it."""
+        tx.now = event.at_ns
+        if kill := self._ledger.observe(tx, _activities([event])).get(event.run.key):
+            _note(event.run, kill.to_wire(), tx.now)
+
+    def _ask(self, tx: Tx, event: Event) -> None:
+        """A guarded run is stopped at its deadline, and is refused the call that would put it over."""
+        at, run, call, tool_calls, retries = event
+        ledger, key = self._ledger, run.key
+        opening, ending = budget_api.OpenRun(id=key, name=run.name or key), budget_api.EndRun(run_id=key)
+        if not run.opened:
+            tx.now, run.opened = run.started_ns + run.timed_ns, True
+            ledger.observe(tx, _activities([Event(tx.now, run, None, 0, 0)]))
+            self._heed(tx, run, ledger.open_run(tx, opening))
+            if at > run.started_ns + run.elapsed_ns:
+                run.ended = True
+                ledger.end_run(tx, ending)
+        # Calls after its clock had stopped were made on resuming, and the pause is not the run's time.
+        tx.now = at if run.ended else min(at, run.deadline_ns or at)
+        if run.ended or tx.now < at:
+            self._heed(tx, run, ledger.open_run(tx, opening))
+        for _ in range(retries):
+            retry = budget_api.Charge(id=next(self._ids), run_id=key, kind="retry")
+            if not self._heed(tx, run, ledger.charge(tx, retry)):
+                break
+        if _prevented(event):
+            return
+        if call and call.guarded:
+            self._make(tx, run, call)
+            event = event._replace(call=None)
+        if event.call or tool_calls:
+            self._tell(tx, event._replace(at_ns=tx.now))
+        if run.ended or not call:
+            run.ended = True
+            self._heed(tx, run, ledger.end_run(tx, ending))
+
+    def _make(self, tx: Tx, run: PastRun, call: Call) -> None:
+        usage = budget_api.TokenUsage(input_tokens=call.input_tokens or 0, output_tokens=call.output_tokens or 0)
+        same = {"id": next(self._ids), "run_id": run.key, "usd": min((call.nano_usd or 0) / NANO, 10**9)}
+        needs = {"input_tokens": usage.input_tokens, "max_output_tokens": usage.output_tokens}
+        request = budget_api.Reserve.model_validate(same | needs | {"agents": call.agents})
+        if self._heed(tx, run, self._ledger.reserve(tx, request)):
+            self._heed(tx, run, self._ledger.settle(tx, budget_api.Settle.model_validate(same | {"usage": usage})))
+        else:
+            _save(run, call)
+
+    @staticmethod
+    def _heed(tx: Tx, run: PastRun, decision: budget_api.Decision) -> bool:
+        if decision.kill:
+            _note(run, decision.kill, tx.now)
+        elif decision.remaining.seconds is not None and run.deadline_ns is None:
+            run.deadline_ns = tx.now + round(decision.remaining.seconds * NANO)
+        return decision.kill is None
+
+
+def _note(run: PastRun, kill: budget_api.Kill, now: int) -> None:
+    if kill.agent:
+        run.kill = run.kill or kill
+    elif run.stopped_ns is None:
+        run.kill, run.stopped_ns = kill, now
+
+
+def _prevented(event: Event) -> bool:
+    """Whether it would not have happened, and if so count it as saved. A call in flight at the kill is still paid."""
+    run, call = event.run, event.call
+    if run.stopped_ns is None or (call and not call.guarded and call.started_ns < run.stopped_ns):
+        return False
+    if call:
+        _save(run, call)
+    return True
+
+
+def _save(run: PastRun, call: Call) -> None:
+    run.saved.add(Spend(1, (call.input_tokens or 0) + (call.output_tokens or 0), call.nano_usd or 0))
+
+
+def _activities(events: Iterable[Event]) -> dict[str, Activity]:
+    found: dict[str, Activity] = {}
+    for at, run, call, tool_calls, _ in events:
+        if (activity := found.get(run.key)) is None:
+            activity = found[run.key] = Activity(
+                None, False, run.name, run.service, run.version, run.tags, run.started_ns, evidence=1
+            )
+        activity.last_ns = min(max(at, run.started_ns), run.started_ns + run.elapsed_ns)
+        if call:
+            activity.added.append(call)
+        if tool_calls:
+            activity.tool_calls[None] = activity.tool_calls.get(None, 0) + tool_calls
+    return found

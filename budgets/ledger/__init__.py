@@ -1,0 +1,1 @@
+"""The budget rules: accounts, holds, admission, and the life of a run."""

@@ -1,0 +1,246 @@
+"""What the ledger remembers of runs, agents and shared budgets. Stored by position: new fields go last."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from killcord.budgets.policy.dimensions import Limits
+from killcord.budgets.records import RunRecord
+from killcord.protocol import budget_api
+from killcord.storage.database import HOUR, SECOND
+from killcord.storage.expiry import RESEND_WINDOW
+
+_MOST = 2**62
+Outer = dict[str, list[str]]
+"""By id, the runs that a run was opened inside, each with the agents that were open in it."""
+
+
+class Spend(msgspec.Struct, array_like=True, gc=False):
+    steps: int = 0
+    tokens: int = 0
+    usd: int = 0
+
+    def add(self, other: "Spend", sign: int = 1) -> None:
+        self.steps += sign * other.steps
+        self.tokens += sign * other.tokens
+        self.usd += sign * other.usd
+
+    def clamp(self) -> None:
+        """Keep to what a ledger can hold, and refund no more than was charged."""
+        if not (self.steps >= 0 and self.tokens >= 0 and 0 <= self.usd <= _MOST):
+            self.steps, self.tokens, self.usd = max(self.steps, 0), max(self.tokens, 0), min(max(self.usd, 0), _MOST)
+
+
+class Kill(msgspec.Struct, array_like=True, gc=False):
+    reason: budget_api.Reason
+    message: str
+    budget: str
+    at_ns: int
+    agent: str | None = None
+    by: str | None = None
+    limit: float | None = None
+    used: float | None = None
+    account: str | None = None
+    """The shared account that ran out, to which a top-up then goes."""
+
+    def to_wire(self) -> budget_api.Kill:
+        fields = {name: getattr(self, name) for name in ("reason", "message", "budget", "agent", "by", "limit", "used")}
+        return budget_api.Kill(at=self.at_ns / SECOND, **fields)
+
+
+class Ending(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How a run's topmost span ended."""
+
+    at_ns: int
+    error: str | None
+    agent: str | None
+    certain: bool = True
+    """False if that span has a parent in another process, whose spans may yet come."""
+
+    def beats(self, other: "Ending | None") -> bool:
+        return other is None or (self.certain, self.at_ns) >= (other.certain, other.at_ns)
+
+
+class Account(msgspec.Struct, array_like=True, gc=False):
+    used: Spend = msgspec.field(default_factory=Spend)
+    held: Spend = msgspec.field(default_factory=Spend)
+    extra: Limits = {}
+    """What operators have added to every limit on this account."""
+
+    def reading(self, dimension: str, now: int) -> int:
+        amount: int = getattr(self.used, dimension)
+        return amount
+
+
+class SharedAccount(Account):
+    budget: str = ""
+    scope: str = ""
+    starts_ns: int = 0
+    ends_ns: int = 0
+
+
+class Meter(Account):
+    """The account of a run, or of an agent in one."""
+
+    limits: Limits = {}
+    """Those set in code."""
+    guarded: bool = False
+    """A shim asks before it spends, and the sidecar's clock times it."""
+    kill: Kill | None = None
+    elapsed_ns: int = 0
+    running_since_ns: int | None = None
+    entries: list[str] = []
+    tools_asked: int = 0
+    tools_seen: int = 0
+    """A tool call shows in the reply that asks for it, in a span, or in both: the larger total is the count."""
+    retries: int = 0
+    streaks: dict[str, tuple[str, int]] = {}
+    """By kind of call: the last fingerprint, and how many times running it has come."""
+    inner: Limits = {}
+    """What the runs opened inside it have used. It counts against the limits here, and is in history as theirs."""
+
+    def reading(self, dimension: str, now: int) -> int:
+        if dimension == "seconds":
+            return self.elapsed_ns + (0 if self.running_since_ns is None else max(now - self.running_since_ns, 0))
+        if dimension == "repeats":
+            return max((length for _, length in self.streaks.values()), default=0)
+        if dimension == "tool_calls":
+            own = max(self.tools_asked, self.tools_seen)
+        else:
+            own = self.retries if dimension == "retries" else getattr(self.used, dimension)
+        return own + self.inner.get(dimension, 0)
+
+    def start_clock(self, at: int) -> None:
+        if self.running_since_ns is None:
+            self.running_since_ns = at
+
+    def stop_clock(self, at: int) -> None:
+        self.elapsed_ns, self.running_since_ns = self.reading("seconds", at), None
+
+    def streak(self, kind: str, fingerprint: str) -> int:
+        """How long the streak would be with this call."""
+        last, length = self.streaks.get(kind, ("", 0))
+        return length + 1 if last == fingerprint else 1
+
+    def repeat(self, kind: str, fingerprint: str | None) -> None:
+        if fingerprint:
+            self.streaks[kind] = (fingerprint, self.streak(kind, fingerprint))
+
+
+class Run(msgspec.Struct, array_like=True, gc=False):
+    id: str
+    received_ns: int
+    active_ns: int
+    started_ns: int
+    name: str | None = None
+    service: str | None = None
+    version: str | None = None
+    tags: dict[str, str] = {}
+    trace_id: str | None = None
+    resumable: bool = False
+    meter: Meter = msgspec.field(default_factory=Meter)
+    agents: dict[str, Meter] = {}
+    hours: dict[str, dict[int, Spend]] = {}
+    """Spend by agents (joined by NUL) and hour, so that a tag that arrives late can bring it to a shared account."""
+    unreported_calls: int = 0
+    estimated_calls: int = 0
+    unpriced_calls: int = 0
+    evidence: int = 0
+    """How many spans make this a run. Late spans can move them all to another, and then it never was one."""
+    last_span_ns: int = 0
+    running: bool = True
+    ended_ns: int | None = None
+    outcome: str | None = None
+    """How it last ended, kills aside. It stays while the run is taken up again."""
+    straggling: bool = False
+    """Running only because a call came after its end, so no further end may come."""
+    error: str | None = None
+    error_agent: str | None = None
+    shadow_kills: list[Kill] = []
+    released: bool = False
+    """A person has dealt with its kill, so it may be forgotten."""
+    counted: tuple[str, str, str] | None = None
+    """The labels under which it is counted as finished."""
+    outer: Outer = {}
+    likely_ending: Ending | None = None
+    """Becomes its ending if no more spans come."""
+    enclosing: list[dict[str, str]] = []
+    """The labels of the runs whose spans are around this run's."""
+    resumed: bool = False
+    """It came back from the archive with a fresh budget."""
+    rooted: bool = False
+    """Its topmost span has come, or its opener named its trace. So it is not the late part of another."""
+
+    @property
+    def state(self) -> str:
+        if self.meter.kill:
+            return "killed"
+        return "running" if self.running or not self.outcome else self.outcome
+
+    def labels(self) -> dict[str, str]:
+        """What a policy's `match` and `per` can name."""
+        labels = dict(self.tags)
+        for key, value in (("run", self.name), ("service", self.service), ("version", self.version)):
+            if value:
+                labels[key] = value
+        return labels
+
+    def spent(self) -> Iterator[tuple[list[str], int, Spend]]:
+        """What it has spent, with the agents and the start of the hour."""
+        for path, hours in self.hours.items():
+            for hour, spend in hours.items():
+                yield path.split("\0") if path else [], hour * HOUR, spend
+
+    def agent(self, name: str) -> Meter:
+        if (meter := self.agents.get(name)) is None:
+            meter = self.agents[name] = Meter()
+        return meter
+
+    def meters(self, agents: list[str]) -> list[Meter]:
+        """The run's own and each named agent's, once even if an agent is inside itself."""
+        return [self.meter, *map(self.agent, dict.fromkeys(agents))]
+
+    def kill_for(self, agents: list[str]) -> Kill | None:
+        return next((meter.kill for meter in self.meters(agents) if meter.kill), None)
+
+    def finish(self, at: int, outcome: str) -> None:
+        self.running, self.straggling, self.ended_ns, self.outcome = False, False, at, outcome
+        for meter in (self.meter, *self.agents.values()):
+            meter.stop_clock(at)
+            meter.entries = []
+
+    def record(self, *, deleted: bool = False) -> RunRecord:
+        meter, kill = self.meter, self.meter.kill
+        timely = self.received_ns < self.last_span_ns + RESEND_WINDOW
+        return RunRecord(
+            id=self.id,
+            received_ns=self.received_ns,
+            deleted=deleted,
+            name=self.name,
+            service=self.service,
+            version=self.version,
+            tags=self.tags,
+            trace_id=self.trace_id,
+            guarded=meter.guarded,
+            state=self.state,
+            started_ns=self.started_ns,
+            ended_ns=None if self.running else self.ended_ns,
+            elapsed_ns=meter.reading("seconds", self.active_ns),
+            steps=meter.used.steps,
+            tokens=meter.used.tokens,
+            nano_usd=meter.used.usd,
+            tool_calls=max(meter.tools_asked, meter.tools_seen),
+            retries=meter.retries,
+            unreported_calls=self.unreported_calls,
+            estimated_calls=self.estimated_calls,
+            unpriced_calls=self.unpriced_calls,
+            kill_reason=kill.reason.value if kill else None,
+            kill_budget=kill.budget if kill else None,
+            kill_message=kill.message if kill else None,
+            shadow_kill_reason=self.shadow_kills[0].reason.value if self.shadow_kills else None,
+            error=self.error,
+            may_repeat=self.resumed or not (meter.guarded or self.resumable or (self.rooted and timely)),
+        )
+
+
+decode_run = msgspec.msgpack.Decoder(Run).decode

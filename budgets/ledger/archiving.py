@@ -1,0 +1,42 @@
+"""Moves finished runs and guarded calls out of the live tables, and brings a run back when more is heard of it."""
+
+from collections.abc import Collection
+
+import msgspec
+from msgspec.structs import replace
+
+from killcord.budgets.ledger import holds
+from killcord.budgets.ledger.accounts import Meter, Run, decode_run
+from killcord.storage import archive
+from killcord.storage.database import DAY, Lock, Tx
+
+RESUMABLE_FOR = 7 * DAY
+"""A run that has left the live tables, and has been idle this long, starts its next delivery with a fresh budget."""
+
+
+def archive_runs(tx: Tx, run_ids: Collection[str], until: int) -> None:
+    """A run with an id of its own may come again at any time, so who it belongs to stays for good."""
+    tx.lock(Lock.RUN, run_ids)
+    rows = tx.rows_in("DELETE FROM runs WHERE keep_until_ns <= ? AND id IN ({}) RETURNING id, state", run_ids, (until,))
+    named = {run.id: run for _, state in rows if (run := decode_run(state)).resumable}
+    archive.put(tx, {run_id: state for run_id, state in rows if run_id not in named})
+    archive.put(tx, {run.id: msgspec.msgpack.encode(unspent(run)) for run in named.values()}, for_good=True)
+
+
+def archived_runs(tx: Tx, run_ids: Collection[str]) -> list[Run]:
+    return list(map(decode_run, archive.get(tx, run_ids).values()))
+
+
+def unspent(run: Run) -> Run:
+    """The run's identity and last outcome, with nothing used. History adds its next totals to its earlier ones."""
+    fresh = replace(run, meter=Meter(), agents={}, hours={}, outer={}, shadow_kills=[], trace_id=None, resumed=True)
+    fresh.unreported_calls = fresh.estimated_calls = fresh.unpriced_calls = fresh.evidence = fresh.last_span_ns = 0
+    return replace(fresh, name=None, service=None, version=None) if run.resumable else fresh
+
+
+def archive_holds(tx: Tx, call_ids: Collection[str], until: int) -> None:
+    """Keep the ids by which a late span of each call can be recognised."""
+    sql = "DELETE FROM holds WHERE keep_until_ns <= ? AND id IN ({}) RETURNING state"
+    calls = [holds.decode(state).call for (state,) in tx.rows_in(sql, call_ids, (until,))]
+    ids = ((call.ended_ns, name) for call in calls for name in (call.id, call.response_id) if name)
+    archive.note(tx, archive.GUARDED, ((at, archive.fingerprint(name.encode())) for at, name in ids))

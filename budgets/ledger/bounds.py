@@ -1,0 +1,107 @@
+"""Each limit that binds a run, paired with the account that it is read against."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from killcord.budgets.ledger.accounts import Account, Kill, Meter, Run, SharedAccount
+from killcord.budgets.policy.dimensions import DIMENSIONS, Limits
+from killcord.budgets.policy.model import Budget, Plan
+
+
+class Bound(msgspec.Struct, gc=False):
+    budget: str
+    dimension: str
+    limit: int
+    account: Account
+    shadow: bool = False
+    agent: str | None = None
+    """The agent whose own account this is."""
+    shared_id: str | None = None
+    outer: Run | None = None
+    """The enclosing run whose limit this is."""
+
+    @property
+    def key(self) -> str:
+        """Names the account."""
+        return self.shared_id or f"{self.outer.id if self.outer else ''}/{self.agent or ''}"
+
+    def left(self, now: int) -> int:
+        """What is not spent. Holds may come back, so they are not taken off."""
+        return self.limit - self.account.reading(self.dimension, now)
+
+    def kill(self, run: Run, now: int, by: str | None, wanted: int = 0, *, cut_short: bool = False) -> Kill:
+        """The kill for going over this bound, or for `wanted` more than it has left."""
+        dimension, used = DIMENSIONS[self.dimension], self.account.reading(self.dimension, now)
+        # Only a shim can stop one agent and let its parent go on.
+        alone = self.agent if isinstance(self.account, Meter) and self.account.guarded else None
+        subject = f"Run {run.name or run.id!r}"
+        if isinstance(self.account, SharedAccount):
+            owner = f"{self.account.scope} has"
+        elif self.agent:
+            owner = "it has" if alone else f"agent {self.agent!r} has"
+            subject = f"Agent {self.agent!r} of run {run.name or run.id!r}" if alone else subject
+        else:
+            owner = "it has"
+        source = {"code": "set in code", "built-in": "built in"}.get(self.budget, f"of budget {self.budget!r}")
+        verb = "made" if self.dimension == "repeats" else "used"
+        message = (
+            f"{subject} {'would be' if self.shadow else 'was'} stopped ({dimension.reason}): "
+            f"{owner} {verb} {dimension.show(used)}, and the limit {source} is {dimension.show(self.limit)}."
+        )
+        if wanted and used < self.limit:
+            message += f" The next call needs {dimension.show(wanted)}."
+        if cut_short:
+            message += " The last reply was cut short to stay within it."
+        if by and by != self.agent:
+            message += f" The last call was by agent {by!r}."
+        if not self.shadow:
+            message += " Raise the limit, or have an operator top the run up."
+        limit, spent = dimension.outward(self.limit), dimension.outward(used)
+        return Kill(dimension.reason, message, self.budget, now, alone, by, limit, spent, self.shared_id)
+
+
+def of_run(run: Run, plan: Plan) -> list[Bound]:
+    meter = run.meter
+    bounds = _each("code", meter.limits, meter) if meter.limits else []
+    for budget in plan.run:
+        bounds += _each(budget.name, budget.limits, meter, budget.shadow)
+    unset = (
+        {name: limit for name, limit in plan.unset.items() if name not in meter.limits} if meter.limits else plan.unset
+    )
+    return bounds + _each("built-in", unset, meter)
+
+
+def of_agent(run: Run, plan: Plan, name: str) -> list[Bound]:
+    meter = run.agent(name)
+    bounds = _each("code", meter.limits, meter, agent=name) if meter.limits else []
+    for budget in plan.agent:
+        if budget.covers(name):
+            bounds += _each(budget.name, budget.limits, meter, budget.shadow, name)
+    return bounds
+
+
+def of_shared(budget: Budget, account_id: str, account: SharedAccount) -> list[Bound]:
+    return _each(budget.name, budget.limits, account, budget.shadow, shared_id=account_id)
+
+
+def _each(
+    budget: str,
+    limits: Limits,
+    account: Account,
+    shadow: bool = False,
+    agent: str | None = None,
+    shared_id: str | None = None,
+) -> list[Bound]:
+    if extra := account.extra:
+        limits = {dimension: limit + extra.get(dimension, 0) for dimension, limit in limits.items()}
+    return [Bound(budget, dimension, limit, account, shadow, agent, shared_id) for dimension, limit in limits.items()]
+
+
+def tightest(amounts: Iterable[tuple[Bound, int]]) -> Limits:
+    """The least amount, and never less than none, for each dimension that an enforced bound limits."""
+    least: Limits = {}
+    for bound, amount in amounts:
+        if not bound.shadow and amount <= least.get(bound.dimension, amount):
+            least[bound.dimension] = amount if amount > 0 else 0
+    return least

@@ -1,0 +1,102 @@
+"""Guarded calls. A hold outlives its settlement for a while, so that repeats and the call's own spans can find it."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+import msgspec
+
+from killcord.budgets.ledger.accounts import Outer, Spend
+from killcord.budgets.records import Call
+from killcord.storage.database import DAY, Tx
+from killcord.storage.expiry import RESEND_WINDOW
+
+
+class Stage(IntEnum):
+    HELD = 0
+    ESTIMATED = 1
+    SETTLED = 2
+    RETURNED = 3
+
+
+class Hold(msgspec.Struct, array_like=True, gc=False):
+    call: Call
+    """Its worst case while it is held, and afterwards what was charged."""
+    agents: list[str]
+    account_ids: list[str]
+    requested_model: str | None
+    service_tier: str | None
+    parent_span_id: str | None
+    output_cap: int | None
+    capped_by: tuple[str, str, str] | None
+    """The budget, dimension and key of the bound that set the cap."""
+    outer: Outer
+    stage: Stage = Stage.HELD
+
+    @property
+    def spend(self) -> Spend:
+        call = self.call
+        return Spend(1, (call.input_tokens or 0) + (call.output_tokens or 0), call.nano_usd or 0)
+
+
+_encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Hold).decode
+
+
+def get(tx: Tx, call_id: str) -> Hold | None:
+    row = tx.row("SELECT state FROM holds WHERE id = ?", (call_id,))
+    return decode(row[0]) if row else None
+
+
+def put(tx: Tx, hold: Hold, lease_ns: int = 0) -> None:
+    call, held = hold.call, hold.stage is Stage.HELD
+    keep_until = None if held else tx.now + (DAY if hold.stage is Stage.ESTIMATED else RESEND_WINDOW)
+    tx.execute(
+        "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+        "response_id = excluded.response_id, due_ns = excluded.due_ns, keep_until_ns = excluded.keep_until_ns, "
+        "state = excluded.state, stage = excluded.stage",
+        (
+            call.id,
+            call.run_id,
+            call.started_ns,
+            call.response_id,
+            tx.now + lease_ns if held else None,
+            keep_until,
+            _encode(hold),
+            int(hold.stage),
+        ),
+    )
+
+
+def replace(tx: Tx, hold: Hold) -> None:
+    """Store a change that leaves the hold's stage and lease as they are."""
+    tx.execute("UPDATE holds SET state = ? WHERE id = ?", (_encode(hold), hold.call.id))
+
+
+def renew(tx: Tx, call_ids: Iterable[str], lease_ns: int) -> None:
+    rows = [(tx.now + lease_ns, call_id) for call_id in sorted(call_ids)]
+    tx.many("UPDATE holds SET due_ns = ? WHERE id = ? AND due_ns IS NOT NULL", rows)
+
+
+def exist(tx: Tx) -> bool:
+    return tx.row("SELECT 1 FROM holds LIMIT 1") is not None
+
+
+def answered_as(tx: Tx, response_ids: Iterable[str]) -> list[Hold]:
+    return [decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE response_id IN ({})", response_ids)]
+
+
+def runs_with_any(tx: Tx, run_ids: Iterable[str]) -> set[str]:
+    sql = "SELECT id FROM runs WHERE id IN ({}) AND EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id)"
+    return {run_id for (run_id,) in tx.rows_in(sql, run_ids)}
+
+
+def started_within(tx: Tx, run_id: str, first_ns: int, last_ns: int, most: int) -> list[Hold]:
+    rows = tx.rows(
+        "SELECT state FROM holds WHERE run_id = ? AND started_ns BETWEEN ? AND ? ORDER BY started_ns LIMIT ?",
+        (run_id, first_ns, last_ns, most),
+    )
+    return [decode(state) for (state,) in rows]
+
+
+def named(tx: Tx, call_ids: Iterable[str]) -> list[Hold]:
+    return [decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE id IN ({})", call_ids)]

@@ -1,0 +1,83 @@
+"""The ledger's state as the wire models give it."""
+
+from killcord.budgets.ledger import bounds as rules
+from killcord.budgets.ledger.accounts import Meter, Run
+from killcord.budgets.ledger.bounds import Bound
+from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.policy.dimensions import DIMENSIONS, NANO, to_wire
+from killcord.protocol import budget_api
+
+
+def decision(
+    run: Run,
+    agents: list[str],
+    bounds: list[Bound],
+    now: int,
+    *,
+    output_cap: int | None = None,
+    nano_usd: int | None = None,
+) -> budget_api.Decision:
+    kill = run.kill_for(agents)
+    left = [(bound, bound.left(now)) for bound in bounds if not bound.shadow and bound.dimension != "repeats"]
+    return budget_api.Decision(
+        decision="kill" if kill else "continue",
+        kill=kill.to_wire() if kill else None,
+        remaining=to_wire(rules.tightest(left)),
+        spent=min(max(1 - amount / bound.limit if bound.limit else 0 for bound, amount in left), 1),
+        output_cap=output_cap,
+        usd=None if nano_usd is None else nano_usd / NANO,
+    )
+
+
+def run_status(books: Books, run: Run) -> budget_api.RunStatus:
+    now, kill, held = books.now, run.meter.kill, run.meter.held
+    own = [bound for bound in books.bounds(run) if not bound.outer]
+    shared = books.bounds(run, shared=books.shared(run, (), now))
+    agents = {}
+    for name, meter in run.agents.items():
+        found = rules.of_agent(run, books.plan(run), name)
+        agents[name] = budget_api.AgentStatus(
+            used=_used(meter, now),
+            limits=_limits(found),
+            remaining=_remaining(found, now),
+            kill=meter.kill.to_wire() if meter.kill else None,
+        )
+    return budget_api.RunStatus.model_validate(
+        {
+            "id": run.id,
+            "name": run.name,
+            "service": run.service,
+            "version": run.version,
+            "tags": run.tags,
+            "trace_id": run.trace_id,
+            "state": run.state,
+            "decision": "kill" if kill else "continue",
+            "reason": kill.reason if kill else None,
+            "kill": kill.to_wire() if kill else None,
+            "shadow_kills": [shadow.to_wire() for shadow in run.shadow_kills],
+            "error": run.error,
+            "started_at": run.started_ns / NANO,
+            "ended_at": None if run.running or run.ended_ns is None else run.ended_ns / NANO,
+            "used": _used(run.meter, now),
+            "held": budget_api.Used(steps=held.steps, tokens=held.tokens, usd=held.usd / NANO),
+            "limits": _limits(own),
+            "remaining": _remaining(shared, now),
+            "unreported_calls": run.unreported_calls,
+            "estimated_calls": run.estimated_calls,
+            "unpriced_calls": run.unpriced_calls,
+            "agents": agents,
+        }
+    )
+
+
+def _used(meter: Meter, now: int) -> budget_api.Used:
+    readings = {name: DIMENSIONS[name].outward(meter.reading(name, now)) for name in budget_api.Used.model_fields}
+    return budget_api.Used.model_validate(readings)
+
+
+def _limits(bounds: list[Bound]) -> budget_api.Limits:
+    return to_wire(rules.tightest((bound, bound.limit) for bound in bounds))
+
+
+def _remaining(bounds: list[Bound], now: int) -> budget_api.Limits:
+    return to_wire(rules.tightest((bound, bound.left(now)) for bound in bounds if bound.dimension != "repeats"))

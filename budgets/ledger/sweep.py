@@ -1,0 +1,90 @@
+"""What happens by the sidecar's own clock, when an agent is silent."""
+
+import logging
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from killcord.budgets.ledger import admission, holds
+from killcord.budgets.ledger.accounts import decode_run
+from killcord.budgets.ledger.unit_of_work import STRAGGLER_QUIET, Books, quiet
+from killcord.storage.clock import SteadyClock
+from killcord.storage.database import SECOND, Database, Lock, Tx
+from killcord.storage.sweeping import SLICE
+
+log = logging.getLogger(__name__)
+
+
+def review_deadlines(db: Database) -> None:
+    """Have the sweep look at every live run, as a new policy may have moved its deadline."""
+
+    def make_due(run_ids: list[str], tx: Tx) -> None:
+        tx.lock(Lock.RUN, run_ids)
+        tx.rows_in(
+            "UPDATE runs SET due_ns = ? WHERE due_ns IS NOT NULL AND id IN ({}) RETURNING id", run_ids, (tx.now,)
+        )
+
+    live = [run_id for (run_id,) in db.read(lambda tx: tx.rows("SELECT id FROM runs WHERE due_ns > ?", (tx.now,)))]
+    for start in range(0, len(live), SLICE):
+        db.transact(partial(make_due, live[start : start + SLICE]))
+
+
+def follow_clock(db: Database, clock: SteadyClock) -> None:
+    """Go over to a system clock that has jumped, with every live run and hold keeping the time that it had left."""
+
+    def shift(tx: Tx) -> None:
+        for table in ("runs", "holds"):
+            tx.execute(f"UPDATE {table} SET due_ns = due_ns + ? WHERE due_ns IS NOT NULL", (jump,))
+        for (state,) in tx.rows("SELECT state FROM runs WHERE due_ns IS NOT NULL"):
+            try:
+                run = decode_run(state)
+            except msgspec.DecodeError:
+                continue  # The sweep reports it.
+            run.active_ns += jump
+            for meter in (run.meter, *run.agents.values()):
+                if meter.running_since_ns is not None:
+                    meter.running_since_ns += jump
+            tx.execute("UPDATE runs SET state = ? WHERE id = ?", (msgspec.msgpack.encode(run), run.id))
+        tx.after_commit.append(partial(clock.follow, jump))
+
+    if jump := clock.lasting_jump():
+        db.transact(shift)
+        log.warning(
+            "The system clock has jumped by %+.0f s. Live runs keep the time that they had left.", jump / SECOND
+        )
+
+
+def expire_holds(books: Books, call_ids: list[str]) -> None:
+    """Charge, as estimates, the calls whose lease has ended."""
+    tx, now = books.tx, books.now
+    books.load({run_id for (run_id,) in tx.rows_in("SELECT run_id FROM holds WHERE id IN ({})", call_ids)})
+    # Each may have been settled or renewed while this waited for its run's lock.
+    for (state,) in tx.rows_in("SELECT state FROM holds WHERE due_ns <= ? AND id IN ({})", call_ids, (now,)):
+        hold = holds.decode(state)
+        admission.close(books, books.runs[hold.call.run_id], hold, replace(hold.call, ended_ns=now))
+    check_runs(books, [])
+
+
+def check_runs(books: Books, run_ids: list[str]) -> None:
+    """Fire deadlines and close quiet runs, among these and any others that are loaded."""
+    now = books.now
+    books.load(run_ids)
+    for run in books.runs.values():
+        if not run.running:
+            continue
+        if not run.meter.guarded:
+            if now < run.active_ns + quiet(run):
+                continue
+            if ending := run.likely_ending:
+                books.end(run, ending.at_ns, ending.error, ending.agent)
+            else:
+                run.finish(run.last_span_ns, "abandoned")
+        elif run.straggling and not run.meter.held.steps:
+            if now >= run.active_ns + STRAGGLER_QUIET:
+                run.finish(run.active_ns, run.outcome or "abandoned")
+        else:
+            timed = [name for name, meter in run.agents.items() if meter.running_since_ns is not None]
+            books.enforce(run, (bound for bound in books.bounds(run, timed) if bound.dimension == "seconds"), None)
+            run.active_ns = now
+    books.save()

@@ -1,0 +1,365 @@
+"""The runs and accounts that one transaction works on: locked and read once, changed in memory, written at the end."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+
+import msgspec
+
+from killcord.budgets import records
+from killcord.budgets.ledger import archiving, bounds
+from killcord.budgets.ledger.accounts import Kill, Outer, Run, SharedAccount, Spend, decode_run
+from killcord.budgets.ledger.archiving import RESUMABLE_FOR
+from killcord.budgets.ledger.bounds import Bound
+from killcord.budgets.ledger.call_counters import Tally
+from killcord.budgets.ledger.holds import Hold
+from killcord.budgets.ledger.observer import RunObserver
+from killcord.budgets.policy.dimensions import SPEND
+from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
+from killcord.budgets.records import Call
+from killcord.storage import outbox
+from killcord.storage.database import DAY, HOUR, MINUTE, Lock, Tx, replacing
+from killcord.storage.expiry import RESEND_WINDOW
+
+KILLS = "kills"
+"""The channel that carries the id of each run whose kills change."""
+
+QUIET = 15 * MINUTE
+"""A run known only from spans is abandoned after this long without one."""
+STRAGGLER_QUIET = MINUTE
+_WINDOW_KEPT = 8 * DAY
+_UNUSED_ACCOUNT_KEPT = 90 * DAY
+_PASSED_ON = (*SPEND, "tool_calls", "retries")
+"""The limits of a run that bind the runs inside it. Its deadline reaches them as its kill."""
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_account = msgspec.msgpack.Decoder(SharedAccount).decode
+
+
+class UnknownRun(Exception):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"The ledger has no run {run_id!r}. It was never opened, or it ended long ago.")
+
+
+class Books:
+    """Load every run first, then move spend, then ask for bounds: that takes the locks in their order."""
+
+    def __init__(self, tx: Tx, policy: Policy, observers: Sequence[RunObserver] = (), *, lock: bool = True) -> None:
+        self.tx, self.now, self.policy = tx, tx.now, policy
+        self.runs: dict[str, Run] = {}
+        self.calls: list[Call] = []
+        self._idle: dict[str, Run] = {}
+        self._observers, self._lock = observers, lock
+        self._accounts: dict[str, SharedAccount] = {}
+        self._moves: dict[str, SharedAccount] = {}
+        self._plans: dict[str, Plan] = {}
+        self._shares: dict[str, list[tuple[Budget, str | None]]] = {}
+        self._kills: list[tuple[Run, Kill]] = []
+        self._failures: list[Run] = []
+        self._tally = Tally()
+
+    def load(self, run_ids: Collection[str]) -> None:
+        """These runs, and those that they were opened inside."""
+        if self._lock and self.tx.has_locks:
+            nested = self.tx.rows_in("SELECT state FROM runs WHERE nested = 1 AND id IN ({})", run_ids)
+            self.tx.lock(Lock.RUN, {*run_ids, *(outer for (state,) in nested for outer in decode_run(state).outer)})
+        outer: set[str] = set()
+        for run_id, state in self.tx.rows_in("SELECT id, state FROM runs WHERE id IN ({})", run_ids):
+            outer.update(self.runs.setdefault(run_id, decode_run(state)).outer)
+        for run in archiving.archived_runs(self.tx, set(run_ids) - self.runs.keys()):
+            if self.now - run.active_ns >= RESUMABLE_FOR or run.resumable:
+                self._idle[run.id] = run
+            else:
+                outer.update(self.runs.setdefault(run.id, run).outer)
+        if outer := outer - self.runs.keys() - set(run_ids):
+            self.load(outer)
+
+    def around(self, outer: Outer) -> list[tuple[Run, list[str]]]:
+        """Those of the enclosing runs that the ledger still has, each with its agents."""
+        return [(self.runs[run_id], agents) for run_id, agents in outer.items() if run_id in self.runs]
+
+    def draw(self, run: Run, dimension: str, amount: int) -> None:
+        """Count what a run has used against the runs around it."""
+        for outer, agents in self.around(run.outer):
+            for meter in outer.meters(agents):
+                meter.inner[dimension] = min(max(meter.inner.get(dimension, 0) + amount, 0), 2**61)
+
+    def run(self, run_id: str) -> Run:
+        self.load([run_id])
+        if run_id not in self.runs:
+            raise UnknownRun(run_id)
+        return self.runs[run_id]
+
+    def create(self, run_id: str, started_ns: int) -> Run:
+        if idle := self._idle.get(run_id):
+            run = archiving.unspent(idle)
+            run.received_ns, run.active_ns, run.started_ns = self.now, self.now, started_ns
+        else:
+            run = Run(run_id, self.now, self.now, started_ns)
+        self.runs[run_id] = run
+        return run
+
+    def plan(self, run: Run) -> Plan:
+        if (plan := self._plans.get(run.id)) is None:
+            plan = self._plans[run.id] = self.policy.plan(run.labels())
+        return plan
+
+    def shares(self, run: Run) -> list[tuple[Budget, str | None]]:
+        """The shared budgets that match the run or any run around it, each with the value of its `per`."""
+        if (found := self._shares.get(run.id)) is None:
+            around = [outer.labels() for outer, _ in self.around(run.outer)] or run.enclosing
+            found = self._shares[run.id] = self.policy.shares([run.labels(), *around])
+        return found
+
+    def label(
+        self,
+        run: Run,
+        name: str | None,
+        service: str | None,
+        version: str | None,
+        tags: dict[str, str],
+        enclosing: list[dict[str, str]] | None = None,
+    ) -> bool:
+        """Fill in what the run lacks, and say if it did. Its spend moves to the shared accounts that now apply."""
+        enclosing = run.enclosing if enclosing is None else enclosing
+        labelled = (run.name or name, run.service or service, run.version or version, tags | run.tags, enclosing)
+        if labelled == (run.name, run.service, run.version, run.tags, run.enclosing):
+            return False
+        self._share_all(run, -1)
+        run.name, run.service, run.version, run.tags, run.enclosing = labelled
+        self._plans.pop(run.id, None)
+        self._shares.clear()
+        self._share_all(run, 1)
+        return True
+
+    def _share_all(self, run: Run, sign: int) -> None:
+        for agents, at, spend in run.spent():
+            self.share(run, agents, at, spend, sign)
+
+    def share(self, run: Run, agents: Sequence[str], at: int, spend: Spend, sign: int = 1) -> None:
+        for _, account_id in self.shared(run, agents, at):
+            self._moves[account_id].used.add(spend, sign)
+
+    def shared(self, run: Run, agents: Sequence[str], at: int) -> list[tuple[Budget, str]]:
+        """The shared budgets that a call inside these agents at this time draws on, each with its account's id."""
+        if run.outer:
+            agents = [*(agent for around in run.outer.values() for agent in around), *agents]
+        found = []
+        for budget, label in self.shares(run):
+            for value in budget.scopes(label, agents):
+                starts, ends = budget.period(at)
+                account_id, scope = _account_names(budget, value, starts)
+                if account_id not in self._moves:
+                    move = SharedAccount(budget=budget.name, scope=scope, starts_ns=starts, ends_ns=ends)
+                    self._moves[account_id] = move
+                found.append((budget, account_id))
+        return found
+
+    def account(self, account_id: str) -> SharedAccount | None:
+        """A shared account with every move so far applied. All that are due are locked together, in one order."""
+        if self._moves or account_id not in self._accounts:
+            unread = {account_id, *self._moves} - self._accounts.keys()
+            if self._lock:
+                self.tx.lock(Lock.ACCOUNT, unread)
+            for found, state in self.tx.rows_in("SELECT id, state FROM accounts WHERE id IN ({})", unread):
+                self._accounts[found] = _decode_account(state)
+            for moved_id, move in self._moves.items():
+                if (account := self._accounts.setdefault(moved_id, move)) is not move:
+                    account.used.add(move.used)
+                    account.held.add(move.held)
+            self._moves.clear()
+        return self._accounts.get(account_id)
+
+    def hold(self, run: Run, hold: Hold, sign: int) -> None:
+        spend = hold.spend
+        if unread := hold.outer.keys() - self.runs.keys():
+            self.load(unread)
+        for holder, agents in ((run, hold.agents), *self.around(hold.outer)):
+            for meter in holder.meters(agents):
+                meter.held.add(spend, sign)
+                meter.held.clamp()
+        for account_id in hold.account_ids:
+            self._moves.setdefault(account_id, SharedAccount()).held.add(spend, sign)
+
+    def charge(self, run: Run, agents: list[str], call: Call, at: int, sign: int = 1) -> None:
+        """Put a call on every account that it touches, or with a sign of -1 take it off again."""
+        spend = Spend(sign, sign * ((call.input_tokens or 0) + (call.output_tokens or 0)), sign * (call.nano_usd or 0))
+        run.meter.used.add(spend)
+        for name in dict.fromkeys(agents) if len(agents) > 1 else agents:
+            run.agent(name).used.add(spend)
+        for dimension in SPEND if run.outer else ():
+            self.draw(run, dimension, getattr(spend, dimension))
+        path = call.agents
+        hours = run.hours.setdefault("\0".join(path), {})
+        if (spent := hours.get(at // HOUR)) is None:
+            hours[at // HOUR] = spend
+        else:
+            spent.add(spend)
+        if self.shares(run):
+            self.share(run, path, at, spend)
+        if call.input_tokens is None or call.output_tokens is None:
+            run.unreported_calls += sign
+        if call.estimated or call.unpriced:
+            run.estimated_calls += sign * call.estimated
+            run.unpriced_calls += sign * call.unpriced
+        self._tally.add(call, sign)
+
+    def bounds(self, run: Run, agents: Iterable[str] = (), shared: Iterable[tuple[Budget, str]] = ()) -> list[Bound]:
+        """The run's bounds, those around it and the shared ones, then each agent's: the widest kill comes first."""
+        plan = self.plan(run)
+        found = bounds.of_run(run, plan)
+        for outer, names in self.around(run.outer):
+            theirs = bounds.of_run(outer, self.plan(outer))
+            theirs += (bound for name in names for bound in bounds.of_agent(outer, self.plan(outer), name))
+            found += (msgspec.structs.replace(bound, outer=outer) for bound in theirs if bound.dimension in _PASSED_ON)
+        for budget, account_id in shared:
+            if account := self.account(account_id):
+                found += bounds.of_shared(budget, account_id, account)
+        for name in dict.fromkeys(agents):
+            found += bounds.of_agent(run, plan, name)
+        return found
+
+    def breach(
+        self, run: Run, bound: Bound, by: str | None, wanted: int = 0, *, cut_short: bool = False
+    ) -> Kill | None:
+        """Kill for this bound. In shadow mode only record it, once, and return None."""
+        owner = bound.outer or run
+        if not bound.shadow:
+            kill = self.kill(owner, bound.kill(owner, self.now, by, wanted, cut_short=cut_short))
+            return kill if owner is run else self.kill(run, msgspec.structs.replace(kill, agent=None))
+        if all(kill.budget != bound.budget for kill in owner.shadow_kills):
+            kill = bound.kill(owner, self.now, by, wanted)
+            owner.shadow_kills.append(kill)
+            self.tx.count("kills", (run.service or "", by or "", kill.reason.value, "shadow"))
+        return None
+
+    def kill(self, run: Run, kill: Kill) -> Kill:
+        """The first kill stands, and is returned."""
+        meter = run.agent(kill.agent) if kill.agent else run.meter
+        if earlier := run.meter.kill or meter.kill:
+            return earlier
+        meter.kill = kill
+        meter.stop_clock(self.now)
+        if not kill.agent:
+            run.released = False
+            if run.running:
+                run.finish(self.now if meter.guarded else run.last_span_ns, run.outcome or "abandoned")
+        self._kills.append((run, kill))
+        agent = "" if kill.budget == "operator" else kill.agent or kill.by or ""
+        self.tx.count("kills", (run.service or "", agent, kill.reason.value, "enforce"))
+        self.tx.notify(KILLS, run.id)
+        return kill
+
+    def end(self, run: Run, at: int, error: str | None, agent: str | None) -> None:
+        """Note how an attempt at the run ended. To hear of the same ending again changes nothing."""
+        if error is not None and (run.running or (run.error, run.error_agent) != (error, agent)):
+            self._failures.append(run)
+        run.error, run.error_agent = error, agent
+        run.finish(at, "completed" if error is None else "failed")
+
+    def enforce(self, run: Run, checked: Iterable[Bound], by: str | None) -> None:
+        """Kill for whatever is over its limit, for any deadline that has come, and for a kill of what it is inside."""
+        now = self.now
+        for outer, agents in self.around(run.outer) if run.running else ():
+            if kill := outer.kill_for(agents):
+                self.kill(run, msgspec.structs.replace(kill, agent=None))
+        for bound in checked:
+            left = bound.left(now)
+            if left < 0 or (left == 0 and bound.dimension == "seconds" and run.meter.guarded):
+                self.breach(run, bound, bound.agent or by)
+
+    def save(self, *, record: bool = True) -> None:
+        """Write everything back. `record=False` spares history a row when nothing that it shows has changed."""
+        tx = self.tx
+        self._save_accounts()
+        gone = {run.id for run in self.runs.values() if not (run.evidence > 0 or run.meter.guarded or run.meter.kill)}
+        kept = [run for run in self.runs.values() if run.id not in gone]
+        turned = [(run, before) for run in self.runs.values() if (before := self._recount(run, run.id in gone))]
+        for run in kept:
+            run.meter.used.clamp()
+        tx.insert(
+            "runs",
+            [(r.id, r.received_ns, self._due(r), _keep_until(r), int(bool(r.outer)), _encode(r)) for r in kept],
+            replacing("due_ns", "keep_until_ns", "nested", "state"),
+        )
+        if gone:
+            tx.many("DELETE FROM runs WHERE id = ?", [(run_id,) for run_id in gone])
+        self._tally.flush(tx)
+        outbox.put(tx, records.CALLS, self.calls)
+        if record or self._kills or turned:
+            outbox.put(tx, records.RUNS, [run.record(deleted=run.id in gone) for run in self.runs.values()])
+        for observer in self._observers:
+            for run, kill in self._kills:
+                observer.killed(tx, run.record(), kill.to_wire())
+            for run in self._failures:
+                if run.state == "failed" and run.id not in gone:
+                    observer.failed(tx, run.record(), run.error_agent)
+            for run, before in turned:
+                if before in ("failed", "killed") and (run.id in gone or run.state == "completed"):
+                    observer.recovered(tx, run.record(deleted=run.id in gone))
+                elif run.resumable and run.state == "completed":
+                    observer.completed(tx, run.record())
+
+    def _recount(self, run: Run, gone: bool) -> str | None:
+        """Count a finished run once, under its latest outcome. If that changed, return what it was."""
+        state, before = run.state, run.counted
+        after = None if gone else before if state == "running" else (run.service or "", run.version or "", state)
+        if after == before:
+            return None
+        run.counted = after
+        if before:
+            self.tx.count("runs", before, -1)
+        if after:
+            self.tx.count("runs", after)
+        return before[2] if before else "running"
+
+    def _due(self, run: Run) -> int | None:
+        """When the sidecar must look at this run again if nothing is heard of it."""
+        if not run.running:
+            return None
+        if not run.meter.guarded:
+            return run.active_ns + quiet(run)
+        if run.straggling and not run.meter.held.steps:
+            return run.active_ns + STRAGGLER_QUIET
+        timed = [name for name, meter in run.agents.items() if meter.running_since_ns is not None]
+        clocks = [bound for bound in self.bounds(run, timed) if bound.dimension == "seconds"]
+        noted = {kill.budget for kill in run.shadow_kills}
+        left = (bound.left(self.now) for bound in clocks if not (bound.shadow and bound.budget in noted))
+        return min(self.now + min(left, default=FOREVER), FOREVER)
+
+    def _save_accounts(self) -> None:
+        if self._moves:
+            self.account(next(iter(self._moves)))
+        rows = []
+        for account_id, account in self._accounts.items():
+            account.used.clamp()
+            account.held.clamp()
+            unending = account.ends_ns == FOREVER
+            keep = self.now + _UNUSED_ACCOUNT_KEPT if unending else max(account.ends_ns, self.now) + _WINDOW_KEPT
+            used, extra = account.used, account.extra
+            net = [
+                used.steps - extra.get("steps", 0),
+                used.tokens - extra.get("tokens", 0),
+                used.usd - extra.get("usd", 0),
+            ]
+            window = (account.starts_ns, account.ends_ns)
+            rows.append((account_id, account.budget, *window, *net, min(keep, FOREVER), _encode(account)))
+        self.tx.insert("accounts", rows, replacing("steps", "tokens", "nano_usd", "keep_until_ns", "state"))
+
+
+def quiet(run: Run) -> int:
+    """How long a run known only from spans may go without one before it is over."""
+    return STRAGGLER_QUIET if run.likely_ending else QUIET
+
+
+def _keep_until(run: Run) -> int | None:
+    if run.running or run.meter.held.steps or (run.meter.kill and not run.released):
+        return None
+    return run.active_ns + (RESUMABLE_FOR if run.resumable else DAY if run.outcome == "abandoned" else RESEND_WINDOW)
+
+
+@lru_cache(maxsize=4096)
+def _account_names(budget: Budget, value: str, starts: int) -> tuple[str, str]:
+    """A shared account's id, and what a message calls it."""
+    scope = f"{budget.per} {value!r}" + (f" this {budget.window}" if budget.window else "")
+    return json.dumps([budget.name, budget.per, value, budget.window, starts]), scope

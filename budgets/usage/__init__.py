@@ -1,0 +1,1 @@
+"""Charging what telemetry reports after the fact."""

@@ -1,0 +1,1 @@
+"""Counting each call once, in any order of arrival."""

@@ -1,0 +1,72 @@
+"""Whose run a span is in, and which runs are around that one, as the shared budgets need to know."""
+
+from collections.abc import Collection, Iterable
+
+from killcord.budgets.ledger import archiving
+from killcord.budgets.ledger.accounts import decode_run
+from killcord.budgets.ledger.lifecycle import MAX_DEPTH
+from killcord.collector.counting.traces import Part, Trace
+from killcord.collector.dialects.spellings import short
+from killcord.storage.database import Tx
+
+TENANT = "tenant"
+
+
+def separate_tenants(tx: Tx, traces: Collection[Trace]) -> dict[bytes, str]:
+    """Give a run of their own to spans that name another tenant's run. Returns, by trace id, what to tell the sender.
+
+    A span cannot be refused as a shim can, since its call has been made.
+    """
+    claims: dict[tuple[Trace, str], str] = {}
+    for trace in traces:
+        head = trace.head
+        for node in trace.changed.values():
+            if node.run is None:
+                continue
+            node.run = head.renamed.get(node.run, node.run)
+            tenant = (node.tags or {}).get(TENANT) or head.origins[node.origin].tags.get(TENANT)
+            if tenant and not ((part := head.parts.get(node.run)) and TENANT in _labels(trace, part)):
+                claims.setdefault((trace, node.run), tenant)
+    if not claims:
+        return {}
+    run_ids = {run_id for _, run_id in claims}
+    runs = [decode_run(state) for (state,) in tx.rows_in("SELECT state FROM runs WHERE id IN ({})", run_ids)]
+    runs += archiving.archived_runs(tx, run_ids - {run.id for run in runs})
+    owners = {run.id: run.tags[TENANT] for run in runs if TENANT in run.tags}
+    own_traces = {(run.trace_id, run.id) for run in runs if run.meter.guarded and run.rooted}
+    warnings = {}
+    for (trace, run_id), tenant in claims.items():
+        if (trace.hex, run_id) in own_traces or run_id in trace.head.renamed.values():
+            continue
+        if (owner := owners.setdefault(run_id, tenant)) != tenant:
+            apart = trace.head.renamed[run_id] = short(f"{run_id} (tenant {tenant})")
+            trace.head.parts.pop(run_id, None)
+            for node in trace.nodes.values():
+                if node.run == run_id:
+                    node.run, trace.changed[node.id] = apart, node
+            warnings[trace.id] = (
+                f"Run {run_id!r} has the tag tenant={owner!r}, so spans with tenant={tenant!r} count as run {apart!r}."
+            )
+    return warnings
+
+
+def newly_enclosed(trace: Trace) -> Iterable[tuple[str, list[dict[str, str]]]]:
+    """The runs of a trace for which more is now known of the runs around them, with the labels of each of those."""
+    parts = trace.head.parts
+    for run_id, part in parts.items():
+        enclosing, inner, passed = [], part, {run_id}
+        while (above := trace.nodes.get(inner.above)) and (outer_id := above.run or "") not in passed:
+            if len(passed) > MAX_DEPTH or outer_id not in parts:
+                break
+            passed.add(outer_id)
+            if (inner := parts[outer_id]).marked or outer_id:
+                enclosing.append(_labels(trace, inner))
+        if enclosing != part.enclosing:
+            part.enclosing = enclosing
+            yield run_id, enclosing
+
+
+def _labels(trace: Trace, part: Part) -> dict[str, str]:
+    origin = trace.head.origins[part.origin]
+    named = {"run": part.name, "service": origin.service, "version": origin.version}
+    return origin.tags | part.tags | {key: value for key, value in named.items() if value}

@@ -1,0 +1,1 @@
+"""What each instrumentation's spans, logs and metrics say of a call."""

@@ -1,0 +1,121 @@
+"""Turns OTLP requests into nodes, with no look at the ledger."""
+
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from killcord.collector.dialects import attributes, spellings
+from killcord.collector.dialects.attributes import text
+from killcord.collector.dialects.model import Kind, Node, Origin
+from killcord.collector.dialects.spellings import MAX_NAME, short
+from killcord.collector.otlp import decoding
+from killcord.collector.otlp.json_encoding import UNREADABLE
+from killcord.protocol.redaction import MAX_ERROR
+from killcord.recovery.report import TRIGGERS
+from killcord.storage.database import DAY
+
+MAX_TAGS = 32
+NO_MESSAGE = "The span ended in an error."
+_TAG_PREFIX = "killcord.tag."
+_STATUS_ERROR = 2
+_REMOTE_PARENT = 0x300
+_ENTRY_KINDS = (2, 5)
+"""Server and consumer, for SDKs that do not flag a remote parent."""
+_NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
+_EARLIEST = 10**18
+"""September 2001. An earlier time is unset, or is in the wrong unit."""
+_OTHER = Kind.OTHER
+_short_name = lru_cache(maxsize=1024)(text)
+
+
+class Batch(msgspec.Struct, array_like=True):
+    trace_ids: list[bytes] = []
+    nodes: list[Node] = []
+    """This and `trace_ids` have an item a span, in the order of the requests."""
+    origins: list[Origin] = []
+    ends: list[int] = []
+    """Where each request's spans end."""
+    invalid: dict[int, str] = {}
+    """By position: why a span is refused."""
+    to_redact: list[int] | None = None
+    """The positions of the spans that may hold a secret. None if no resource does either."""
+
+
+def read(requests: list[bytes], now: int) -> Batch:
+    """The requests must have passed `otlp.check`."""
+    batch = Batch()
+    for request in requests:
+        for resource in decoding.ShallowRequest.FromString(request).resource_spans:
+            described = tuple(resource.resource.attributes)
+            # The cache would keep a large resource alive.
+            describe = _describe if sum(map(len, described)) < 8192 else _describe.__wrapped__
+            found, has_command = describe(described)
+            if has_command:
+                batch.to_redact = batch.to_redact or []
+            for scope in resource.scope_spans:
+                batch.origins.append(Origin(short(text(scope.scope.name)), *found))
+                _read_spans(batch, scope.spans, now)
+        batch.ends.append(len(batch.nodes))
+    return batch
+
+
+def read_encoded(request: bytes, now: int) -> bytes:
+    """For another process to do. `decode` takes a tenth as long."""
+    return msgspec.msgpack.encode(read([request], now))
+
+
+decode = msgspec.msgpack.Decoder(Batch).decode
+
+
+@lru_cache(maxsize=256)
+def _describe(resource: tuple[bytes, ...]) -> tuple[tuple[str | None, str | None, str | None, dict[str, str]], bool]:
+    """The fields of an `Origin`, and whether the resource has a command line."""
+    found = attributes.scalars(resource)
+    service, version, run = (
+        short(found.get(key, "")) for key in ("service.name", "service.version", "killcord.run.id")
+    )
+    has_command = any(b"process.command_" in attribute for attribute in resource)
+    return (service or None, version or None, run or None, _tags(found)), has_command
+
+
+def _read_spans(batch: Batch, spans: Any, now: int) -> None:
+    place, origin, latest = len(batch.origins) - 1, batch.origins[-1], now + 365 * DAY
+    for span in spans:
+        trace_id, span_id, parent = span.trace_id, span.span_id, span.parent_span_id
+        start, end, name = span.start_time_unix_nano, span.end_time_unix_nano, span.name
+        name = _short_name(name) if len(name) <= MAX_NAME else short(text(name))
+        if not _EARLIEST <= start <= end <= latest:
+            # A time that cannot be true gives way to the span's other time, or to the present.
+            start = end = next((time for time in (start, end) if _EARLIEST <= time <= latest), now)
+        if parent in (span_id, _NO_SPAN):
+            parent = b""
+        node = Node(span_id, parent, _OTHER, start, end, place, None, None, name, None)
+        if len(trace_id) != 16 or trace_id == _NO_TRACE:
+            _, unreadable, why = name.partition(UNREADABLE)
+            batch.invalid[len(batch.nodes)] = (
+                why if unreadable else "a trace id must be 16 bytes (32 hex digits) and not all zero"
+            )
+        elif len(span_id) != 8 or span_id == _NO_SPAN:
+            batch.invalid[len(batch.nodes)] = "a span id must be 8 bytes (16 hex digits) and not all zero"
+        else:
+            if (status := span.status).code == _STATUS_ERROR:
+                node.error = text(status.message)[: 4 * MAX_ERROR] or NO_MESSAGE
+            node.entry = span.kind in _ENTRY_KINDS or span.flags & _REMOTE_PARENT == _REMOTE_PARENT
+            fields, own = attributes.pick(span.attributes[:])
+            spellings.read(node, fields, origin)
+            if own:
+                node.marked, node.tags = True, (node.tags or {}) | _tags(own) or None
+                if not own.keys().isdisjoint(TRIGGERS):
+                    node.report, node.name = own, name
+            if node.error or status.message or fields.may_hold_secrets or span.events:
+                batch.to_redact = batch.to_redact or []
+                batch.to_redact.append(len(batch.nodes))
+        batch.trace_ids.append(trace_id)
+        batch.nodes.append(node)
+
+
+def _tags(found: dict[str, str]) -> dict[str, str]:
+    tags = ((key, value) for key, value in found.items() if key.startswith(_TAG_PREFIX))
+    return {short(key.removeprefix(_TAG_PREFIX)): short(value) for key, value in islice(tags, MAX_TAGS)}

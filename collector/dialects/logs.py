@@ -1,0 +1,110 @@
+"""The model calls that coding agents report in log records, rewritten as spans to be counted like any other."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from killcord.collector.dialects.spellings import count
+
+_RUN = "killcord.run.id"
+_OPEN_ENDED = b"killcord"
+"""A parent that never comes. A session has no last record, and a root span would end its run."""
+
+
+@dataclass(frozen=True)
+class _Event:
+    provider: str
+    session: str
+    usage: Mapping[str, str]
+    """From the record's attribute to the one under `gen_ai.usage.`."""
+    cache_is_apart: bool = False
+
+
+_CLAUDE_CODE = _Event(
+    "anthropic",
+    "session.id",
+    {
+        "input_tokens": "input_tokens",
+        "output_tokens": "output_tokens",
+        "cache_read_tokens": "cache_read.input_tokens",
+        "cache_creation_tokens": "cache_write.input_tokens",
+    },
+    cache_is_apart=True,
+)
+_CODEX = _Event(
+    "openai",
+    "conversation.id",
+    {
+        "input_token_count": "input_tokens",
+        "output_token_count": "output_tokens",
+        "cached_token_count": "cache_read.input_tokens",
+        "reasoning_token_count": "reasoning.output_tokens",
+    },
+)
+
+
+def scalars(attributes: Iterable[KeyValue]) -> dict[str, Any]:
+    kinds = ((pair, pair.value.WhichOneof("value")) for pair in attributes)
+    plain = ("string_value", "int_value", "double_value", "bool_value")
+    return {pair.key: getattr(pair.value, kind) for pair, kind in kinds if kind and kind in plain}
+
+
+def to_spans(logs: ExportLogsServiceRequest) -> bytes:
+    """An ExportTraceServiceRequest with a span for each record that reports a model call. Others are left out."""
+    request = ExportTraceServiceRequest()
+    for resource_logs in logs.resource_logs:
+        run_id = scalars(resource_logs.resource.attributes).get(_RUN)
+        records = (record for scope_logs in resource_logs.scope_logs for record in scope_logs.log_records)
+        if spans := [span for record in records if (span := _span(record, run_id))]:
+            resource_spans = request.resource_spans.add(resource=resource_logs.resource)
+            resource_spans.scope_spans.add(spans=spans).scope.name = "killcord.logs"
+    return request.SerializeToString()
+
+
+def _event(record: LogRecord, found: dict[str, Any]) -> _Event | None:
+    names = {found.get("event.name"), getattr(record, "event_name", None), record.body.string_value}
+    if "claude_code.api_request" in names or ("api_request" in names and _CLAUDE_CODE.session in found):
+        return _CLAUDE_CODE
+    # Codex logs each completed response twice: once as the stream's event, and once with its counts.
+    if "codex.sse_event" in names and found.get("event.kind") == "response.completed" and "input_token_count" in found:
+        return _CODEX
+    return None
+
+
+def _span(record: LogRecord, run_id: str | None) -> Span | None:
+    found = scalars(record.attributes)
+    if (event := _event(record, found)) is None:
+        return None
+    usage = {ours: tokens for theirs, ours in event.usage.items() if (tokens := count(found.get(theirs))) is not None}
+    if event.cache_is_apart and "input_tokens" in usage:
+        usage["input_tokens"] += sum(tokens for key, tokens in usage.items() if key.startswith("cache_"))
+    session, end = found.get(event.session), record.time_unix_nano or record.observed_time_unix_nano
+    texts = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": event.provider,
+        "gen_ai.response.model": found.get("model"),
+        "gen_ai.response.id": found.get("request_id"),
+        "gen_ai.conversation.id": session,
+        _RUN: found.get(_RUN) or run_id or session,
+    }
+    attributes = [KeyValue(key=key, value=AnyValue(string_value=str(text))) for key, text in texts.items() if text]
+    attributes += [KeyValue(key=f"gen_ai.usage.{key}", value=AnyValue(int_value=n)) for key, n in usage.items()]
+    # A record has no id of its own, so one is made of what it says: a resent record is then a resent span.
+    identity = repr(found.get("request_id") or (end, sorted(found.items())))
+    return Span(
+        trace_id=hashlib.sha256(repr(session or identity).encode()).digest()[:16],
+        span_id=hashlib.sha256(identity.encode()).digest()[:8],
+        parent_span_id=_OPEN_ENDED,
+        name=f"chat {found.get('model', '')}".strip(),
+        kind=Span.SPAN_KIND_CLIENT,
+        start_time_unix_nano=max(end - (count(found.get("duration_ms")) or 0) * 10**6, 0),
+        end_time_unix_nano=end,
+        attributes=attributes,
+    )

@@ -1,0 +1,240 @@
+"""How instrumentations name things: a table of spellings, and the few emitters that need an exception."""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+
+from killcord.budgets.policy.prices import Usage
+from killcord.collector.dialects.model import Kind, Node, Origin, Sighting
+from killcord.protocol.budget_api import MAX_CALL_TOKENS
+from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE
+
+_USAGE = "gen_ai.usage."
+
+SPELLINGS: dict[str, tuple[str, ...]] = {
+    # Of the spellings that one span has, the first stands. They are never added up.
+    "operation": ("gen_ai.operation.name", "llm.request.type"),
+    "span_kind": ("openinference.span.kind", "traceloop.span.kind"),
+    "vercel_operation": ("ai.operationId",),
+    "run": ("killcord.run.id",),
+    "call_id": ("killcord.call.id",),
+    "agent": AGENT_ATTRIBUTES,
+    "graph_node": (GRAPH_NODE,),
+    "metadata": ("metadata",),
+    "conversation": (
+        "pydantic_ai.root_conversation_id",
+        "gen_ai.conversation.id",
+        "session.id",
+        "traceloop.association.properties.thread_id",
+    ),
+    "tool": ("gen_ai.tool.name", "tool.name", "ai.toolCall.name"),
+    "model": ("gen_ai.response.model", "llm.response.model_name", "ai.response.model", "llm.model_name"),
+    "requested_model": ("gen_ai.request.model", "llm.request.model_name", "ai.model.id", "embedding.model_name"),
+    "provider": ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system", "ai.model.provider"),
+    "response_id": ("gen_ai.response.id", "ai.response.id"),
+    "service_tier": ("openai.response.service_tier", "gen_ai.openai.response.service_tier"),
+    "input": (
+        "llm.token_count.prompt",
+        "ai.usage.inputTokens",
+        _USAGE + "input_tokens",
+        _USAGE + "prompt_tokens",
+        "llm.usage.prompt_tokens",
+        "ai.usage.promptTokens",
+        "ai.usage.tokens",
+    ),
+    "output": (
+        "llm.token_count.completion",
+        "ai.usage.outputTokens",
+        _USAGE + "output_tokens",
+        _USAGE + "completion_tokens",
+        "llm.usage.completion_tokens",
+        "ai.usage.completionTokens",
+    ),
+    "cache_read": (
+        "llm.token_count.prompt_details.cache_read",
+        "ai.usage.inputTokenDetails.cacheReadTokens",
+        "ai.usage.cachedInputTokens",
+        _USAGE + "cache_read.input_tokens",
+        _USAGE + "cache_read_input_tokens",
+        _USAGE + "cache_read_tokens",
+        _USAGE + "input_cached_tokens",
+        _USAGE + "details.cache_read_tokens",
+    ),
+    "cache_write": (
+        "llm.token_count.prompt_details.cache_write",
+        "ai.usage.inputTokenDetails.cacheWriteTokens",
+        _USAGE + "cache_write.input_tokens",
+        _USAGE + "cache_creation.input_tokens",
+        _USAGE + "cache_write_input_tokens",
+        _USAGE + "cache_creation_input_tokens",
+        _USAGE + "cache_write_tokens",
+        _USAGE + "details.cache_write_tokens",
+    ),
+    "cache_write_1h": ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",),
+    "reasoning": (
+        "llm.token_count.completion_details.reasoning",
+        "ai.usage.outputTokenDetails.reasoningTokens",
+        "ai.usage.reasoningTokens",
+        _USAGE + "reasoning.output_tokens",
+        _USAGE + "reasoning_tokens",
+        _USAGE + "details.reasoning_tokens",
+    ),
+    "total": ("llm.token_count.total", "ai.usage.totalTokens", _USAGE + "total_tokens", "llm.usage.total_tokens"),
+    "logfire_type": ("logfire.span_type",),
+    "may_hold_secrets": (
+        *("error", "error.message", "error.stack", "exception.message", "exception.stacktrace"),
+        *("otel.status_description", "killcord.dead_letter.error"),
+        *("url.full", "url.query", "http.url", "http.target", "db.connection_string", "process.command_line"),
+    ),
+    # Claude Code's names are too plain to trust on any span but its own.
+    "plain_input": ("input_tokens",),
+    "plain_output": ("output_tokens",),
+    "plain_cache_read": ("cache_read_tokens",),
+    "plain_cache_write": ("cache_creation_tokens",),
+    "plain_model": ("model",),
+    "plain_request_id": ("request_id",),
+}
+COUNTS = frozenset(
+    {"input", "output", "cache_read", "cache_write", "cache_write_1h", "reasoning", "total"}
+    | {"plain_input", "plain_output", "plain_cache_read", "plain_cache_write"}
+)
+"""The fields that are read as whole numbers. The rest are read as text."""
+
+Fields: Any = msgspec.defstruct("Fields", [(name, Any, None) for name in SPELLINGS], gc=False)
+"""One span's value, or None, for each row of `SPELLINGS`."""
+
+_KINDS = {
+    spelling: kind
+    for kind, spellings in {
+        Kind.MODEL: "chat generate_content text_completion completion embeddings embedding LLM EMBEDDING "
+        "doGenerate doStream doEmbed",
+        Kind.TOOL: "execute_tool handoff agent_handoff TOOL tool toolCall",
+        Kind.AGENT: "invoke_agent invoke_workflow AGENT agent generateText streamText generateObject streamObject",
+    }.items()
+    for spelling in spellings.split()
+}
+_EMBEDDINGS = {"embeddings", "embedding", "EMBEDDING", "ai.embed.doEmbed", "ai.embedMany.doEmbed"}
+_PLACEHOLDER_AGENT = "OpenAI Agent"
+_LANGCHAIN_AGENT = re.compile(r'"lc_agent_name":\s*("(?:[^"\\]|\\.){1,1024}")')
+
+PROVIDER_SDKS = frozenset({"com.anthropic.sdk.python"})
+"""Scopes whose counts are the provider's own, and so beat any other span of the same call."""
+_INPUT_WITHOUT_CACHE = "openlit.instrumentation.anthropic"
+_NODES_AS_AGENTS = "openlit.instrumentation.langgraph"
+_REASONING_TWICE = "gcp.vertex.agent"
+_CODEX = frozenset({"codex_cli_rs", "codex_exec", "codex_tui", "codex-tui", "codex-app-server", "codex_vscode"})
+
+MAX_NAME = 256
+_MODEL, _TOOL, _AGENT, _OTHER = Kind.MODEL, Kind.TOOL, Kind.AGENT, Kind.OTHER
+
+
+def short(name: str) -> str:
+    """A name that fits the ledger. Long names that differ stay different."""
+    if len(name) <= MAX_NAME:
+        return name
+    return f"{name[: MAX_NAME - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def count(value: object) -> int | None:
+    """A token count, however it was typed. One that cannot be true is unknown."""
+    try:
+        number = float(value) if isinstance(value, str | int | float) else -1
+    except ValueError:
+        return None
+    return round(number) if 0 <= number <= MAX_CALL_TOKENS else None
+
+
+def read(node: Node, fields: Any, origin: Origin) -> None:
+    """Fill in a node, which comes with its span's ids, times, name and error, from the span's attributes."""
+    name, operation = node.name or "", fields.operation
+    kind = _KINDS.get(operation) or _KINDS.get(fields.span_kind) or _OTHER
+    if kind is _OTHER and fields.vercel_operation:
+        kind = _KINDS.get(fields.vercel_operation.rpartition(".")[2], _OTHER)
+    if name.startswith("claude_code."):
+        kind = _claude_code(name, fields, origin)
+    if operation != "create_agent":
+        node.agent = _agent(fields, kind, name, origin.scope)
+    if fields.input is not None or fields.output is not None:
+        # Codex reports each call in a log record, and repeats the counts on the spans of its turns.
+        if kind is _MODEL or origin.service not in _CODEX:
+            node.sighting = _sighting(fields, _usage(fields, origin.scope))
+    elif kind is _MODEL:
+        if _only_prepares(fields, name, origin.scope):
+            kind = _OTHER
+        elif node.error is None:
+            node.sighting = _sighting(fields, None)
+    node.kind = kind
+    # A model span makes a run only by the call that it is counted as, since it may prove to be another trace's twin.
+    node.marked = kind is not _OTHER if node.sighting is None else kind > _MODEL
+    node.run = fields.run or origin.run
+    node.call_id = fields.call_id
+    node.name = (fields.tool or name) if kind is _TOOL else name if not node.parent or fields.run else None
+    if fields.conversation:
+        node.tags = {"conversation": fields.conversation}
+
+
+def _agent(fields: Any, kind: Kind, name: str, scope: str) -> str | None:
+    if fields.metadata and (found := _LANGCHAIN_AGENT.search(fields.metadata)):
+        try:
+            return short(msgspec.json.decode(found[1], type=str).replace("\0", "\ufffd"))
+        except msgspec.DecodeError:
+            pass
+    agent: str | None = fields.agent
+    if kind is _AGENT:
+        if scope == _NODES_AS_AGENTS:
+            return None
+        if not agent and scope.endswith(".smolagents"):
+            return name.removesuffix(".run")
+        agent = agent or fields.graph_node
+    return None if agent == _PLACEHOLDER_AGENT else agent or None
+
+
+def _only_prepares(fields: Any, name: str, scope: str) -> bool:
+    """Whether a model span with no usage is not the call: LlamaIndex's preparations, and logfire's opening of a stream.
+
+    logfire reports that call when the stream ends, in a log span beside this one.
+    """
+    opens_stream = scope.startswith("logfire.") and fields.logfire_type != "log" and not fields.response_id
+    return opens_stream or "._prepare_" in name
+
+
+def _claude_code(name: str, fields: Any, origin: Origin) -> Kind:
+    fields.run = fields.run or origin.run or fields.conversation
+    if name != "claude_code.llm_request":
+        return {"claude_code.tool": _TOOL, "claude_code.interaction": _AGENT}.get(name, _OTHER)
+    if fields.plain_input is not None:
+        fields.cache_read, fields.cache_write = fields.plain_cache_read, fields.plain_cache_write
+        fields.input = fields.plain_input + (fields.cache_read or 0) + (fields.cache_write or 0)
+        fields.output = fields.plain_output
+    fields.model = fields.model or fields.plain_model
+    fields.response_id = fields.plain_request_id or fields.response_id
+    return _MODEL
+
+
+def _usage(fields: Any, scope: str) -> Usage:
+    tokens, output = fields.input, fields.output
+    cached = (fields.cache_read or 0) + (fields.cache_write or 0)
+    if tokens is not None and cached:
+        adds_up_without = fields.total == tokens + cached + (output or 0)
+        if cached > tokens or adds_up_without or scope == _INPUT_WITHOUT_CACHE:
+            tokens = count(tokens + cached)
+    if output is None:
+        if not _EMBEDDINGS.isdisjoint((fields.operation, fields.span_kind, fields.vercel_operation)):
+            output = 0
+    elif scope == _REASONING_TWICE and (fields.requested_model or "").startswith(("openai/", "anthropic/")):
+        output = max(output - (fields.reasoning or 0), 0)
+    return Usage(tokens, output, fields.cache_read, fields.cache_write, fields.cache_write_1h, fields.reasoning)
+
+
+def _sighting(fields: Any, usage: Usage | None) -> Sighting:
+    model, requested = fields.model or fields.requested_model, fields.requested_model
+    return Sighting(
+        usage,
+        model,
+        None if requested == model else requested,
+        fields.provider,
+        fields.response_id,
+        fields.service_tier,
+    )

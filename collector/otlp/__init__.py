@@ -1,0 +1,1 @@
+"""OTLP's transports, encodings and files."""

@@ -1,0 +1,173 @@
+"""OTLP attributes as JSON text, made a column at a time. Each value keeps its type."""
+
+import base64
+import json
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from google.protobuf import message_factory
+
+from killcord.collector.otlp import decoding
+
+_POOL: Any = decoding.LenientRequest.DESCRIPTOR.file.pool
+_Array, _Map = (
+    message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"opentelemetry.proto.common.v1.{name}"))
+    for name in ("ArrayValue", "KeyValueList")
+)
+_BACKSLASH, _QUOTE = b'\\"'
+_ESCAPES = [json.dumps(chr(byte))[1:-1].encode() for byte in range(_BACKSLASH + 1)]
+_GROWTH = np.array([len(escape) - 1 for escape in _ESCAPES])
+_ESCAPE_BYTES = 2**19
+_MARKS = pa.array(["{", ",", '",', "{}", "}", '"}', "null"], pa.string())
+_FIRST, _NEXT, _EMPTY, _LAST, _NULL = 0, 1, 3, 4, 6
+"""Places in `_MARKS`. The one after `_NEXT`, and the one after `_LAST`, closes a string first."""
+
+
+@cache
+def constant(text: str | None) -> pa.Scalar:
+    """pyarrow takes longer to infer the type of a Python value than to run most kernels."""
+    return pa.scalar(text, pa.string())
+
+
+def join(*parts: pa.Array | str) -> pa.Array:
+    return pc.binary_join_element_wise(*(constant(part) if isinstance(part, str) else part for part in (*parts, "")))
+
+
+def offsets(column: pa.Array) -> np.ndarray:
+    """Where each value of a list, string or binary column starts, and where the last one ends."""
+    return np.frombuffer(column.buffers()[1], np.int32, len(column) + 1, column.offset * 4)
+
+
+def relist(lists: pa.ListArray, values: pa.Array) -> pa.ListArray:
+    """`values` grouped as the flattened elements of `lists` were."""
+    bounds = offsets(lists)
+    return pa.ListArray.from_arrays(bounds - bounds[0], values)
+
+
+def objects(attributes: pa.ListArray) -> pa.Array:
+    """A JSON object for each list of key-value pairs.
+
+    Each pair is three pieces of text: a mark, a key and a value. One `take` lays all the pieces end to end.
+    """
+    pairs = attributes.flatten()
+    if not len(pairs):
+        return pa.repeat(constant("{}"), len(attributes))
+    keys, values = pairs.field("key").dictionary_encode(), pairs.field("value")
+    names = strings(keys.dictionary)
+    texts = [_MARKS, join(names, ":"), join(names, ':"')]
+    value_at, is_string = np.full(len(pairs), _NULL, np.int32), np.zeros(len(pairs), bool)
+    for field, convert in _CONVERTERS.items():
+        column = values.field(field)
+        if column.null_count < len(column):
+            present = column.is_valid().to_numpy(zero_copy_only=False)
+            places, start = np.flatnonzero(present), sum(map(len, texts))
+            if field == "string_value":
+                is_string, value_at[places] = present, start + places
+            else:
+                column, value_at[places] = column.take(places), start + np.arange(len(places))
+            texts.append(convert(column))
+
+    bounds = offsets(attributes) - offsets(attributes)[0]
+    filled = bounds[1:] > bounds[:-1]
+    pieces = np.empty((len(pairs), 3), np.int32)
+    pieces[1:, 0] = _NEXT + is_string[:-1]
+    pieces[bounds[:-1][filled], 0] = _FIRST
+    pieces[:, 1] = len(_MARKS) + keys.indices.to_numpy() + is_string * len(names)
+    pieces[:, 2] = value_at
+    closers = np.where(filled, _LAST + is_string[bounds[1:] - 1], _EMPTY)
+    laid = pa.concat_arrays(texts).take(np.insert(pieces.ravel(), bounds[1:] * 3, closers))
+    rows = offsets(laid)[bounds * 3 + np.arange(len(bounds))]
+    return pa.StringArray.from_buffers(len(attributes), pa.py_buffer(rows), laid.buffers()[2])
+
+
+def strings(column: pa.Array) -> pa.Array:
+    """A JSON string for each binary value."""
+    return join('"', _escaped(column), '"')
+
+
+def _escaped(column: pa.Array) -> pa.Array:
+    """Binary values as the insides of JSON strings. The escaping runs over all their bytes at once."""
+    text = decoding.text(column)
+    bounds, data = offsets(text), memoryview(text.buffers()[2] or b"")
+    grown, parts, growth = bounds.astype(np.int64), [], np.zeros(len(bounds) + 1, np.int64)
+    for start in range(0, bounds[-1], _ESCAPE_BYTES):
+        part = bytes(data[start : start + _ESCAPE_BYTES])
+        codes = np.frombuffer(part, np.uint8)
+        places = np.flatnonzero((codes < 32) | (codes == _QUOTE) | (codes == _BACKSLASH))
+        if len(places):
+            found = codes[places]
+            # The backslash comes first, since the others' escapes contain it.
+            for byte in np.flatnonzero(np.bincount(found))[::-1]:
+                part = part.replace(bytes([byte]), _ESCAPES[byte])
+            low, high = np.searchsorted(bounds, (start, start + len(codes)))
+            added = np.concatenate([[0], np.cumsum(_GROWTH[found])])
+            grown[low:high] += added[np.searchsorted(places, bounds[low:high] - start)]
+            growth[high] += added[-1]
+        parts.append(part)
+    if not growth.any():
+        return text
+    grown += np.cumsum(growth[:-1])
+    return pa.LargeStringArray.from_buffers(len(text), pa.py_buffer(grown), pa.py_buffer(b"".join(parts))).cast(
+        text.type
+    )
+
+
+def _doubles(column: pa.Array) -> pa.Array:
+    text = column.cast(pa.string())
+    whole = pc.ascii_is_decimal(pc.ascii_ltrim(text, "-"))
+    text = pc.if_else(whole, join(text, ".0"), text)
+    if np.isfinite(column.to_numpy()).all():
+        return text
+    return pc.replace_substring(pc.if_else(pc.is_nan(column), constant("NaN"), text), "inf", "Infinity")
+
+
+def _each_distinct(column: pa.Array, parse: Any) -> pa.Array:
+    """Arrays, maps and bytes are few and mostly repeat, so Python converts each distinct one."""
+    encoded = column.dictionary_encode()
+    texts = [_encode(parse(value)) for value in encoded.dictionary.to_pylist()]
+    return pa.array(texts, pa.string()).take(encoded.indices)
+
+
+def _plain(value: Any) -> Any:
+    kind = value.WhichOneof("value")
+    return _PLAIN[kind](getattr(value, kind)) if kind in _PLAIN else None
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _bytes(data: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(data).decode()}
+
+
+def _array(array: Any) -> list[Any]:
+    return [_plain(value) for value in array.values]
+
+
+def _map(pairs: Any) -> dict[str, Any]:
+    return {_text(pair.key): _plain(pair.value) for pair in pairs.values}
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_PLAIN: dict[str, Any] = {
+    "string_value": _text,
+    "bool_value": bool,
+    "int_value": int,
+    "double_value": float,
+    "bytes_value": _bytes,
+    "array_value": _array,
+    "kvlist_value": _map,
+}
+_CONVERTERS: dict[str, Any] = {
+    "string_value": _escaped,
+    "bool_value": lambda column: column.cast(pa.string()),
+    "int_value": lambda column: column.cast(pa.string()),
+    "double_value": _doubles,
+    "bytes_value": lambda column: _each_distinct(column, _bytes),
+    "array_value": lambda column: _each_distinct(column, lambda data: _array(_Array.FromString(data))),
+    "kvlist_value": lambda column: _each_distinct(column, lambda data: _map(_Map.FromString(data))),
+}

@@ -1,0 +1,121 @@
+"""What OTLP's two transports share: a request's bytes in, a response message out."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from google.protobuf.message import DecodeError, Message
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs_pb
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_pb
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_pb
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from killcord.budgets.rules import Ledger
+from killcord.collector.dialects import logs, token_metrics
+from killcord.collector.ingest import Ingest, Receipt
+from killcord.collector.otlp import errors, size_check
+from killcord.collector.otlp.errors import Busy, Malformed, Refusal
+from killcord.storage.database import Database
+
+MAX_REQUEST_BYTES = 64 << 20
+"""After decompression."""
+MAX_QUEUED_BYTES = 64 << 20
+KILL_HEADER = "killcord-kill"
+_KILLS_NAMED = 10
+_HEADER_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Signal:
+    path: str
+    grpc_service: str
+    request: type[Message]
+    response: Any
+    accept: Callable[[bytes], Awaitable[Receipt]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    response: Message
+    headers: dict[str, str]
+
+
+class Receiver:
+    def __init__(self, db: Database, ledger: Ledger, ingest: Ingest, registry: CollectorRegistry) -> None:
+        self._db, self._ledger, self._ingest = db, ledger, ingest
+        self._queued = 0
+        self.signals = (
+            _signal("traces", trace_pb, "Trace", ingest.submit),
+            _signal("logs", logs_pb, "Logs", self._accept_logs),
+            _signal("metrics", metrics_pb, "Metrics", self._accept_metrics),
+        )
+        queued = Gauge("killcord_ingest_queue_bytes", "OTLP requests that are not yet committed.", registry=registry)
+        queued.set_function(lambda: self._queued)
+        self._refusals = Counter("killcord_otlp_refusals", "OTLP requests refused.", ["reason"], registry=registry)
+        for kind in errors.KINDS:
+            self._refusals.labels(kind.label)
+
+    @contextmanager
+    def room(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that claims memory for one request, or raises `Busy`. A request on its own always fits."""
+        claimed = 0
+
+        def claim(size: int) -> None:
+            nonlocal claimed
+            if self._queued + size > MAX_QUEUED_BYTES and self._queued - claimed > MAX_QUEUED_BYTES // 8:
+                raise Busy("Spans are arriving faster than they can be stored.")
+            claimed, self._queued = claimed + size, self._queued + size
+
+        try:
+            yield claim
+        finally:
+            self._queued -= claimed
+
+    def refusal(self, error: Exception) -> Refusal:
+        refusal = errors.as_refusal(error)
+        self._refusals.labels(refusal.label).inc()
+        return refusal
+
+    async def export(self, signal: Signal, request: bytes) -> Answer:
+        receipt, response = await signal.accept(request), signal.response()
+        named = list(receipt.kills.items())[:_KILLS_NAMED]
+        notes = [f"killcord: kill run {run_id} ({kill.reason}). {kill.message}" for run_id, kill in named]
+        notes += sorted(receipt.warnings)[:_KILLS_NAMED]
+        if receipt.rejected:
+            response.partial_success.rejected_spans = receipt.rejected
+            notes.insert(0, f"{receipt.rejected} spans were refused: {receipt.why}.")
+        if notes:
+            response.partial_success.error_message = "\n".join(notes)
+        kills = [f"{quote(run_id, safe='')}={kill.reason}" for run_id, kill in named]
+        while sum(map(len, kills)) > _HEADER_BYTES:
+            kills.pop()
+        return Answer(response, {KILL_HEADER: ",".join(kills)} if kills else {})
+
+    async def _accept_logs(self, request: bytes) -> Receipt:
+        spans = await asyncio.to_thread(lambda: logs.to_spans(_decode(logs_pb.ExportLogsServiceRequest, request)))
+        return await self._ingest.submit(spans)
+
+    async def _accept_metrics(self, request: bytes) -> Receipt:
+        points = await asyncio.to_thread(
+            lambda: token_metrics.points(_decode(metrics_pb.ExportMetricsServiceRequest, request))
+        )
+        if points:
+            await self._db.run(lambda tx: self._ledger.meter(tx, token_metrics.increases(tx, points)))
+        return Receipt()
+
+
+def _signal(path: str, module: Any, name: str, accept: Callable[[bytes], Awaitable[Receipt]]) -> Signal:
+    service = module.DESCRIPTOR.services_by_name[f"{name}Service"].full_name
+    request, response = (getattr(module, f"Export{name}Service{part}") for part in ("Request", "Response"))
+    return Signal(f"/v1/{path}", service, request, response, accept)
+
+
+def _decode(request_type: Any, request: bytes) -> Any:
+    size_check.check_protobuf(request)
+    try:
+        return request_type.FromString(request)
+    except DecodeError as error:
+        raise Malformed(f"The body is not an OTLP {request_type.__name__}: {error}") from error

@@ -1,0 +1,247 @@
+"""What an operator is shown, as JSON. Times are Unix seconds."""
+
+import json
+from typing import Any, Generic, Self, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from killcord.protocol.budget_api import Reply
+from killcord.recovery.operations.model import Entry, Operation
+from killcord.recovery.records import ApprovalRecord, DeadLetter
+from killcord.recovery.stages.checkpoints import Stage
+from killcord.storage.database import SECOND
+
+T = TypeVar("T")
+
+
+def _fields(*structs: Struct) -> dict[str, Any]:
+    """The structs' fields, with each `NAME_ns` also in seconds, as `NAME_at`. A view takes those that it declares."""
+    fields = {name: value for struct in structs for name, value in asdict(struct).items()}
+    times = {name[:-3]: None if ns is None else ns / SECOND for name, ns in fields.items() if name.endswith("_ns")}
+    return fields | {f"{name}_at": time for name, time in times.items()}
+
+
+def _parsed(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+class Page(Reply, Generic[T]):
+    items: list[T]
+    total: int
+    next: str | None
+    """Pass this as `after` for the next page."""
+
+
+class Letter(Reply):
+    id: str
+    run_id: str
+    run_name: str | None
+    trace_id: str | None
+    span_id: str | None
+    kind: str
+    reason: str
+    stage: str | None
+    agent: str | None
+    service: str | None
+    version: str | None
+    error: str | None
+    fingerprint: str
+    at: float
+    resolved_at: float | None
+    resolved_by: str | None
+    note: str | None
+
+    @classmethod
+    def of(cls, letter: DeadLetter) -> Self:
+        fields = _fields(letter) | {"at": letter.at_ns / SECOND}
+        if cls is not Letter:
+            fields |= {"input": _parsed(letter.input), "attempts": _parsed(letter.attempts) or []}
+        return cls.model_validate(fields)
+
+
+class WholeLetter(Letter):
+    input: Any
+    attempts: list[dict[str, Any]]
+    """Each has the fields of `killcord.durable.wire.Failure`."""
+
+
+class Pattern(Reply):
+    fingerprint: str
+    pattern: str
+    """The error, with its particulars left out."""
+    count: int
+    first_at: float
+    last_at: float
+    versions: dict[str, int]
+    """The ten that have the most."""
+    example: Letter
+    """The latest."""
+
+
+class Happening(Reply):
+    """An attempt, a lookup, a late receipt or a person's decision."""
+
+    kind: str
+    outcome: str | None
+    """None while in flight, when `ended_at` is the end of its lease."""
+    receipt: str | None
+    error: str | None
+    generation: int | None
+    run_id: str
+    agent: str | None
+    trace_id: str | None
+    span_id: str | None
+    started_at: float
+    ended_at: float
+    by: str | None
+    note: str | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls.model_validate(_fields(entry.origin, entry))
+
+
+class OperationView(Reply):
+    id: str
+    name: str | None
+    key: str | None
+    tenant: str | None
+    run_id: str
+    trace_id: str | None
+    stage: str | None
+    agent: str | None
+    service: str | None
+    version: str | None
+    state: str
+    words: str
+    """Its state for a person: "Shipping label awaiting confirmation"."""
+    params: Any
+    receipts: list[str]
+    attempts: int
+    started_at: float
+    unknown_since_at: float | None
+    age_seconds: float | None
+    """Of an unknown outcome."""
+    settled_at: float | None
+    decided_by: str | None
+    decision_note: str | None
+    correctable: str | None
+    """The id of a person's "not done". Send it as `corrects`, with a receipt, if they were wrong."""
+    compensates: str | None
+    compensated: bool
+    irreversible: bool
+    history: list[Happening]
+    """The latest 20, oldest first."""
+
+    @classmethod
+    def of(cls, operation: Operation, now: int) -> Self:
+        record, intent = operation.record(), operation.intent
+        state = "compensated" if record.compensated else record.state
+        words = in_words((intent.label if intent else None) or record.name or "Operation", state)
+        if record.duplicates:
+            words += f" ({len(record.receipts)} receipts for one operation)"
+        entries = [*operation.timeline(), *filter(None, [operation.in_flight])]
+        since = record.unknown_since_ns
+        return cls.model_validate(
+            _fields(record)
+            | {
+                "words": words,
+                "correctable": operation.correctable,
+                "params": _parsed(intent.params) if intent else None,
+                "age_seconds": None if since is None else max(now - since, 0) / SECOND,
+                "irreversible": bool(intent and intent.irreversible),
+                "history": [Happening.of(entry) for entry in entries[-20:]],
+            }
+        )
+
+
+class ApprovalView(Reply):
+    id: str
+    operation_id: str
+    run_id: str
+    name: str
+    key: str
+    agent: str | None
+    service: str | None
+    scope: str
+    params: Any
+    digest: str
+    state: str
+    requested_at: float
+    valid_for: float
+    decided_at: float | None
+    decided_by: str | None
+    note: str | None
+    expires_at: float | None
+
+    @classmethod
+    def of(cls, approval: ApprovalRecord) -> Self:
+        times = {"requested_at": approval.received_ns / SECOND, "valid_for": approval.valid_ns / SECOND}
+        return cls.model_validate(_fields(approval) | times | {"params": _parsed(approval.params)})
+
+
+class StageView(Reply):
+    name: str
+    key: str
+    agent: str | None
+    state: str
+    words: str
+    plan: int
+    failed_attempts: int
+    degraded_to: str | None
+    error: str | None
+    started_at: float
+    ended_at: float | None
+    dead_letter: str | None
+
+    @classmethod
+    def of(cls, stage: Stage) -> Self:
+        fields = _fields(stage, stage.record) | {"words": in_words(stage.record.name, stage.record.state)}
+        if cls is not StageView:
+            fields |= {name: _parsed(getattr(stage, name)) for name in ("input", "result", "failures")}
+        return cls.model_validate(fields)
+
+
+class WholeStage(StageView):
+    tenant: str | None
+    input: Any
+    kinds: dict[str, list[str]]
+    """By argument, what it held that JSON does not have."""
+    result: Any
+    failures: list[dict[str, Any]]
+
+
+class Progress(Reply):
+    run_id: str
+    summary: str
+    """"Part reservation confirmed; shipping label awaiting confirmation"."""
+    confirmed: list[str]
+    uncertain: list[str]
+    plan: int
+    degraded: bool
+    verified: bool | None
+    stages: list[StageView]
+    operations: list[OperationView]
+    approvals: list[ApprovalView]
+    dead_letters: list[WholeLetter]
+    truncated: bool
+    """Some list has only its latest entries."""
+
+
+_WORDS = {
+    "pending": "under way",
+    "unknown": "awaiting confirmation",
+    "retryable": "not done yet",
+    "rejected": "refused",
+    "not_done": "not done",
+    "compensated": "undone",
+    "running": "under way",
+    "degraded": "done in part",
+    "superseded": "replanned",
+}
+
+
+def in_words(name: str, state: str) -> str:
+    subject = name.replace("_", " ")
+    return f"{subject[:1].upper()}{subject[1:]} {_WORDS.get(state, state)}"

@@ -1,0 +1,1 @@
+"""Operations: who may attempt one, what ends it, and how it is undone."""
