@@ -27,8 +27,8 @@ from killcord.budgets.records import CALLS, RUNS
 from killcord.recovery.dead_letters import filing
 from killcord.sidecar import assembly
 from killcord.sidecar.settings import Settings
-from killcord.storage import outbox
 from killcord.storage.database import DAY, SECOND, Tx
+from killcord.storage.queues import outbox
 from killcord.testing import Sidecar
 
 BIG_RUN = "b" * 32

@@ -24,7 +24,7 @@ import killcord
 from benchmarks import clients, gate_overhead, peers
 from benchmarks.driver import JSON, Connection, mebibytes, metrics, percentile, rate
 from benchmarks.history_load import SPANS
-from killcord.sidecar.commands.output import show
+from killcord.sidecar.cli.output import show
 from killcord.testing import Sidecar
 
 Row = tuple[str, str, str, str, str, bool]

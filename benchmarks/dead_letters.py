@@ -15,10 +15,10 @@ from killcord.recovery import metrics, schema, span_reports
 from killcord.recovery.listings import queries
 from killcord.recovery.listings.queries import Paging
 from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, Report
-from killcord.storage import events
 from killcord.storage import schema as storage_schema
 from killcord.storage.database import Tx
 from killcord.storage.migrations import migrate
+from killcord.storage.queues import events
 from killcord.storage.sqlite import Sqlite
 
 SIZES = (10_000, 100_000)

@@ -24,16 +24,16 @@ import killcord
 from benchmarks.history_load import SPANS, Load
 from killcord.budgets.records import CALLS, RUNS
 from killcord.collector.otlp.span_table import span_table
-from killcord.exporters.history.parts import parse, readable
+from killcord.exporters.history.files.parts import parse, readable
 from killcord.exporters.history.reader import find_store
-from killcord.exporters.history.writer import HistoryWriter
+from killcord.exporters.history.writing.writer import HistoryWriter
 from killcord.recovery.records import DEAD_LETTERS
-from killcord.storage import outbox
 from killcord.storage.database import DAY, Tx
 from killcord.storage.folder import DataFolder
 from killcord.storage.migrations import migrate
+from killcord.storage.queues import outbox
+from killcord.storage.queues.spool import Spool
 from killcord.storage.schema import SCHEMA
-from killcord.storage.spool import Spool
 from killcord.storage.sqlite import Sqlite
 
 REQUESTS_PER_FLUSH = 50

@@ -1,6 +1,6 @@
 """The rows that budgets write to history. Money is in nanodollars, and times are Unix nanoseconds."""
 
-from killcord.storage.outbox import Record
+from killcord.storage.queues.outbox import Record
 
 CALLS = "calls"
 RUNS = "runs"

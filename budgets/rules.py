@@ -11,7 +11,7 @@ from killcord.budgets.ledger.unit_of_work import Books
 from killcord.budgets.policy.model import Policy
 from killcord.budgets.usage import from_metrics, from_spans
 from killcord.protocol import budget_api
-from killcord.storage import sweeping
+from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Tx
 
 

@@ -22,9 +22,9 @@ from killcord.collector.dialects.batch import Batch
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.errors import Busy
 from killcord.recovery import span_reports
-from killcord.storage import sweeping
+from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
-from killcord.storage.spool import Spool
+from killcord.storage.queues.spool import Spool
 from killcord.storage.worker import Worker
 
 SLICE_SPANS = 512

@@ -18,8 +18,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from killcord.exporters.destination import Destination
 from killcord.exporters.forward_queue import Batch, Entry, ForwardQueue
-from killcord.storage.batches import chunks
 from killcord.storage.database import Clock
+from killcord.storage.queues.batches import chunks
 
 log = logging.getLogger(__name__)
 

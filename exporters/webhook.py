@@ -9,8 +9,8 @@ from http import HTTPStatus
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from killcord.exporters.destination import Destination, backoff
-from killcord.storage import events
 from killcord.storage.database import HOUR, MINUTE, SECOND, Database
+from killcord.storage.queues import events
 
 log = logging.getLogger(__name__)
 

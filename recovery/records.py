@@ -3,7 +3,7 @@
 Each counter in `measures` is a sum over one of these topics. The fields named in `CONTENT` hold users' own data.
 """
 
-from killcord.storage.outbox import Record
+from killcord.storage.queues.outbox import Record
 
 OPERATIONS = "operations"
 ATTEMPTS = "attempts"

@@ -10,8 +10,8 @@ from killcord.recovery.dead_letters import filing
 from killcord.recovery.ids import digest
 from killcord.recovery.records import RunResult
 from killcord.recovery.tally import recount
-from killcord.storage import outbox
 from killcord.storage.database import DAY, Tx
+from killcord.storage.queues import outbox
 
 KEPT = 30 * DAY
 """How long a run's checkpoints outlast their last use."""

@@ -8,8 +8,8 @@ import msgspec
 from killcord.recovery.operations import store
 from killcord.recovery.operations.model import Operation
 from killcord.recovery.operations.store import Operations
+from killcord.storage.cleanup.sweeping import sweep
 from killcord.storage.database import DAY, Database, Lock, Tx
-from killcord.storage.sweeping import sweep
 
 _LOOK_AGAIN = 7 * DAY
 _HAS_OPEN_LETTER = "SELECT 1 FROM dead_letters WHERE run_id = ? AND kind IN ({}) AND is_open = 1 LIMIT 1".format(

@@ -8,7 +8,7 @@ from killcord.recovery import metrics
 from killcord.recovery.metrics import Measure
 from killcord.recovery.records import AttemptRecord, DeadLetter, OperationRecord, RunResult
 from killcord.storage.database import Tx
-from killcord.storage.outbox import Record
+from killcord.storage.queues.outbox import Record
 
 R = TypeVar("R", bound=Record)
 Shares = list[tuple[Measure, tuple[str | None, ...], int]]

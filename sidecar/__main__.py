@@ -1,3 +1,3 @@
-from killcord.sidecar.cli import main
+from killcord.sidecar.cli.main import main
 
 main()

@@ -15,25 +15,26 @@ from killcord.collector.ingest import Ingest
 from killcord.collector.otlp.receiver import Receiver
 from killcord.collector.otlp.span_table import span_table
 from killcord.exporters.forward import Forwarder
-from killcord.exporters.history.writer import HistoryWriter
+from killcord.exporters.history.writing.writer import HistoryWriter
 from killcord.exporters.prometheus import LedgerCollector, series
 from killcord.exporters.webhook import Webhook
 from killcord.recovery import schema as recovery_schema
 from killcord.recovery import sweep as recovery_sweep
-from killcord.sidecar import expiry
-from killcord.sidecar.access import Access
+from killcord.sidecar.api.access import Access
 from killcord.sidecar.api.budgets import Decisions
-from killcord.sidecar.jobs import Jobs
+from killcord.sidecar.background import expiry
+from killcord.sidecar.background.jobs import Jobs
+from killcord.sidecar.background.reloading import PolicyWatch
 from killcord.sidecar.observers import DeadLetterObserver
-from killcord.sidecar.reloading import PolicyWatch
 from killcord.sidecar.settings import Settings
-from killcord.storage import archive, batches, events
 from killcord.storage import schema as storage_schema
+from killcord.storage.cleanup import archive
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import Clock, Database
 from killcord.storage.folder import DataFolder, FolderError
 from killcord.storage.migrations import migrate
-from killcord.storage.spool import DiskSpool, Spool
+from killcord.storage.queues import batches, events
+from killcord.storage.queues.spool import DiskSpool, Spool
 from killcord.storage.sqlite import Sqlite
 
 SCHEMAS = (
@@ -126,7 +127,7 @@ def _open_ledger(settings: Settings, folder: DataFolder, clock: Clock | None) ->
     if folder.ledger.exists():
         raise FolderError(f"{folder.path} has a ledger of its own. Choose another --data for a sidecar of a fleet.")
     try:
-        from killcord.storage.postgres import Postgres
+        from killcord.storage.postgres.database import Postgres
     except ImportError as error:
         raise ValueError("--ledger needs the fleet extra. In killcord's folder, run: pip install '.[fleet]'") from error
     return Postgres(settings.ledger, clock)

@@ -7,8 +7,8 @@ from killcord.protocol.budget_api import Kill
 from killcord.protocol.recovery_api import REPLAY_TAG
 from killcord.recovery.dead_letters import filing
 from killcord.recovery.ids import digest
-from killcord.storage import events
 from killcord.storage.database import Tx
+from killcord.storage.queues import events
 
 _WAITING = {"OutcomeUnknown": "outcome_unknown", "ApprovalRequired": "approval_required"}
 """The errors that leave a run waiting for a person, and the reason that each is given."""

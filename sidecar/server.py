@@ -18,10 +18,10 @@ from killcord.budgets.policy.dimensions import describe
 from killcord.budgets.policy.model import BUILT_IN
 from killcord.budgets.policy.prices import load_listings
 from killcord.collector.otlp import grpc
-from killcord.sidecar.access import is_loopback
-from killcord.sidecar.app import create_app
+from killcord.sidecar.api.access import is_loopback
+from killcord.sidecar.api.app import create_app
 from killcord.sidecar.assembly import Sidecar
-from killcord.sidecar.commands.output import PrintableFormatter, printable
+from killcord.sidecar.cli.output import PrintableFormatter, printable
 from killcord.sidecar.settings import Settings
 
 

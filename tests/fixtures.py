@@ -1,7 +1,7 @@
 import pytest
 
 from killcord.storage.migrations import migrate
-from killcord.storage.postgres import Postgres
+from killcord.storage.postgres.database import Postgres
 from killcord.storage.schema import SCHEMA
 from killcord.storage.sqlite import Sqlite
 from tests.ledger import Bench

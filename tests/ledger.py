@@ -16,10 +16,10 @@ from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
 from killcord.collector.otlp.receiver import Receiver
 from killcord.protocol import budget_api
-from killcord.sidecar import expiry
-from killcord.storage import archive
+from killcord.sidecar.background import expiry
+from killcord.storage.cleanup import archive
 from killcord.storage.migrations import migrate
-from killcord.storage.spool import Spool
+from killcord.storage.queues.spool import Spool
 
 _ids = itertools.count()
 

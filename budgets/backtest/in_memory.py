@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from killcord.budgets import schema
-from killcord.storage import archive
 from killcord.storage import schema as storage_schema
+from killcord.storage.cleanup import archive
 from killcord.storage.database import Database
 from killcord.storage.migrations import migrate
 from killcord.storage.sqlite import Sqlite

@@ -7,8 +7,8 @@ import msgspec
 from killcord.budgets.policy.dimensions import Limits
 from killcord.budgets.records import RunRecord
 from killcord.protocol import budget_api
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import HOUR, SECOND
-from killcord.storage.expiry import RESEND_WINDOW
 
 _MOST = 2**62
 Outer = dict[str, list[str]]

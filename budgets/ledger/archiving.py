@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from killcord.budgets.ledger import holds
 from killcord.budgets.ledger.accounts import Meter, Run, decode_run
-from killcord.storage import archive
+from killcord.storage.cleanup import archive
 from killcord.storage.database import DAY, Lock, Tx
 
 RESUMABLE_FOR = 7 * DAY

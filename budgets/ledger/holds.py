@@ -7,8 +7,8 @@ import msgspec
 
 from killcord.budgets.ledger.accounts import Outer, Spend
 from killcord.budgets.records import Call
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, Tx
-from killcord.storage.expiry import RESEND_WINDOW
 
 
 class Stage(IntEnum):

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from killcord.budgets.ledger import admission, holds
 from killcord.budgets.ledger.accounts import decode_run
 from killcord.budgets.ledger.unit_of_work import STRAGGLER_QUIET, Books, quiet
+from killcord.storage.cleanup.sweeping import SLICE
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import SECOND, Database, Lock, Tx
-from killcord.storage.sweeping import SLICE
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from killcord.budgets.ledger.observer import RunObserver
 from killcord.budgets.policy.dimensions import SPEND
 from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
 from killcord.budgets.records import Call
-from killcord.storage import outbox
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, HOUR, MINUTE, Lock, Tx, replacing
-from killcord.storage.expiry import RESEND_WINDOW
+from killcord.storage.queues import outbox
 
 KILLS = "kills"
 """The channel that carries the id of each run whose kills change."""

@@ -16,7 +16,7 @@ from killcord.collector.counting import sighting_index
 from killcord.collector.counting.merging import Seen
 from killcord.collector.counting.traces import Trace, TraceStore
 from killcord.collector.dialects.model import COUNTED, Kind, Node, agents_around
-from killcord.storage import archive
+from killcord.storage.cleanup import archive
 from killcord.storage.database import MINUTE, Lock, Tx
 
 LATE = MINUTE

@@ -13,9 +13,9 @@ from zlib import crc32
 import msgspec
 
 from killcord.collector.counting.merging import INSTANT_SLACK, Seen, contains
-from killcord.storage import archive
+from killcord.storage.cleanup import archive
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import MINUTE, Lock, Row, Tx
-from killcord.storage.expiry import RESEND_WINDOW
 
 _LOOK_AHEAD = 5 * MINUTE
 """How much later than a span its twin may end."""

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from killcord.budgets.ledger.accounts import Ending
 from killcord.collector.dialects.model import Kind, Node, Origin, agents_around
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, Row, Tx, replacing
-from killcord.storage.expiry import RESEND_WINDOW
 
 _INLINE = 64
 """A trace of up to this many spans is one row. A larger one gets a page for each change, and is kept in memory."""

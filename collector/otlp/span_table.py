@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.json_columns import constant, join, objects, offsets, relist, strings
-from killcord.storage.batches import chunks
+from killcord.storage.queues.batches import chunks
+from killcord.storage.queues.spool import Spooled
 from killcord.storage.span_schema import EVENT, JSON, LINK, SPANS, TIME
-from killcord.storage.spool import Spooled
 
 _DECODE_BYTES = 2**18
 """How much is decoded in one call, which keeps every other thread waiting."""

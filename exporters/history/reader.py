@@ -7,16 +7,9 @@ from pathlib import Path
 import duckdb
 
 from killcord.exporters.history import views
-from killcord.exporters.history.parts import readable
-from killcord.exporters.history.store import (
-    HistoryError,
-    LocalStore,
-    S3Store,
-    Store,
-    find_location,
-    open_store,
-)
-from killcord.exporters.history.tables import TABLES
+from killcord.exporters.history.files.parts import readable
+from killcord.exporters.history.files.store import HistoryError, LocalStore, S3Store, Store, find_location, open_store
+from killcord.exporters.history.files.tables import TABLES
 from killcord.storage.folder import check_format
 
 _PROTOCOL = "killcord-s3"

@@ -7,9 +7,9 @@ from importlib.resources import files
 import pyarrow as pa
 
 from killcord.budgets.records import CALLS
-from killcord.exporters.history.parts import NAME
-from killcord.exporters.history.store import LocalStore, Store
-from killcord.exporters.history.tables import TABLES, Table
+from killcord.exporters.history.files.parts import NAME
+from killcord.exporters.history.files.store import LocalStore, Store
+from killcord.exporters.history.files.tables import TABLES, Table
 from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE, JSON, SHARED, TIME
 
 SCRIPT = "views.sql"

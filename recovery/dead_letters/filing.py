@@ -13,8 +13,8 @@ from killcord.recovery.errors import NotFound
 from killcord.recovery.ids import digest
 from killcord.recovery.records import DeadLetter
 from killcord.recovery.tally import recount
-from killcord.storage import events, outbox
 from killcord.storage.database import DAY, Tx
+from killcord.storage.queues import events, outbox
 
 KEPT = 30 * DAY
 """How long the ledger keeps a dead letter once it is resolved."""

@@ -10,8 +10,8 @@ from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.records import ApprovalRecord
-from killcord.storage import events, outbox
 from killcord.storage.database import DAY, SECOND, Lock, Tx
+from killcord.storage.queues import events, outbox
 
 KEPT = 30 * DAY
 _EVENT_FIELDS = ("id", "operation_id", "run_id", "name", "key", "agent", "service", "scope", "digest")

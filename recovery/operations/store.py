@@ -10,8 +10,8 @@ from killcord.recovery.ids import digest
 from killcord.recovery.operations.model import SETTLED, Operation
 from killcord.recovery.records import AttemptRecord, OperationRecord
 from killcord.recovery.tally import recount
-from killcord.storage import events, outbox
 from killcord.storage.database import DAY, Lock, Tx
+from killcord.storage.queues import events, outbox
 
 KEPT = 30 * DAY
 """How long after its last news an operation with nothing in doubt is kept whole."""

@@ -18,8 +18,8 @@ from killcord.recovery.operations import tenants
 from killcord.recovery.records import RunResult, StageRecord
 from killcord.recovery.stages import checkpoints
 from killcord.recovery.stages.checkpoints import Stage
-from killcord.storage import outbox
 from killcord.storage.database import Tx
+from killcord.storage.queues import outbox
 
 R = TypeVar("R", bound=recovery_api.InStage)
 

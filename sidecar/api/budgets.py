@@ -15,9 +15,9 @@ from killcord.budgets.ledger.admission import FREED, Wait
 from killcord.budgets.ledger.unit_of_work import KILLS, UnknownRun
 from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api
+from killcord.sidecar.api.notices import KillFeed, Signal
 from killcord.sidecar.api.problems import as_json
 from killcord.sidecar.api.redacting import redacted
-from killcord.sidecar.signals import KillFeed, Signal
 from killcord.storage.database import SECOND, Database, Tx
 
 R = TypeVar("R", bound=budget_api.Request)

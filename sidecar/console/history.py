@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from killcord.exporters.history.files.store import HistoryError
 from killcord.exporters.history.queries.rows import Connection
-from killcord.exporters.history.store import HistoryError
 from killcord.sidecar.api.problems import ApiError
 
 T = TypeVar("T")

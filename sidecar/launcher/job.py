@@ -16,8 +16,8 @@ from killcord.budgets.policy.dimensions import DIMENSIONS
 from killcord.budgets.policy.quantities import PARSERS
 from killcord.errors import BudgetExceeded, KillcordError
 from killcord.protocol.budget_api import RunStatus, Used
-from killcord.sidecar.commands.common import warn
-from killcord.sidecar.commands.options import CommandError
+from killcord.sidecar.cli.common import warn
+from killcord.sidecar.cli.options import CommandError
 from killcord.sidecar.launcher.group import supervise
 from killcord.sidecar.launcher.on_demand import sidecar_for
 

@@ -13,8 +13,8 @@ from killcord._client import client
 from killcord._client.client import Ask
 from killcord.errors import KillcordError, SidecarRefused
 from killcord.protocol.budget_api import Changes
-from killcord.sidecar.commands.operator import is_served
-from killcord.sidecar.commands.options import DEFAULT_DATA, CommandError
+from killcord.sidecar.cli.operator import is_served
+from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError
 from killcord.storage.folder import read_address
 from killcord.testing.sidecar import Sidecar
 

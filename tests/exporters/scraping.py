@@ -6,7 +6,7 @@ from killcord.budgets import schema as budgets
 from killcord.budgets.rules import Ledger
 from killcord.exporters.prometheus import LedgerCollector
 from killcord.recovery import schema as recovery
-from killcord.storage import archive
+from killcord.storage.cleanup import archive
 from killcord.storage.migrations import migrate
 
 

@@ -7,9 +7,9 @@ import standardwebhooks
 from prometheus_client import CollectorRegistry
 
 from killcord.exporters.webhook import Webhook
-from killcord.storage import events
 from killcord.storage.database import Unavailable
 from killcord.storage.migrations import migrate
+from killcord.storage.queues import events
 from tests.exporters.receiver import Receiver
 
 

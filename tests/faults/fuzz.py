@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["killcord"]):
     from killcord.collector.otlp.span_table import span_table
     from killcord.sidecar.assembly import SCHEMAS
     from killcord.storage.migrations import migrate
-    from killcord.storage.spool import Spool
+    from killcord.storage.queues.spool import Spool
     from killcord.storage.sqlite import Sqlite
     from killcord.testing import Reply, ToolCall
     from tests.ledger import Bench

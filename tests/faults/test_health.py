@@ -14,13 +14,13 @@ import requests
 import killcord
 from killcord._client.client import Ask, Client
 from killcord.protocol.budget_api import Decision, OpenRun
-from killcord.sidecar.app import create_app
+from killcord.sidecar.api.app import create_app
 from killcord.sidecar.assembly import Sidecar as Assembly
 from killcord.sidecar.settings import Settings
 from killcord.storage import database
 from killcord.storage.database import Unavailable
 from killcord.storage.migrations import migrate
-from killcord.storage.postgres import Postgres
+from killcord.storage.postgres.database import Postgres
 from killcord.storage.schema import SCHEMA
 from killcord.testing import Sidecar
 from tests import command

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from killcord.storage import postgres_clock
 from killcord.storage.database import DAY, MINUTE, SECOND
 from killcord.storage.migrations import migrate
-from killcord.storage.postgres import Postgres
+from killcord.storage.postgres import clock
+from killcord.storage.postgres.database import Postgres
 from killcord.storage.schema import SCHEMA
 from tests.ledger import Bench
 from tests.postgres import execute
@@ -73,7 +73,7 @@ def test_deleting_the_record_takes_the_servers_time_at_once(url, join):
 
 
 def test_a_follower_whose_own_ticks_are_off_does_not_move_the_fleet(url, join, monkeypatch):
-    monkeypatch.setattr(postgres_clock, "_WAIT_FOR_LEADER", SECOND // 10)
+    monkeypatch.setattr(clock, "_WAIT_FOR_LEADER", SECOND // 10)
     eventually(join().leads)
     follower = join()
     follower.clock._offset -= DAY

@@ -14,7 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 import killcord
-from killcord.storage.postgres import Postgres
+from killcord.storage.postgres.database import Postgres
 from killcord.testing import MockProvider, Reply
 from tests import command
 from tests.fleet.fleet import start_fleet

@@ -14,9 +14,9 @@ from killcord.protocol import budget_api
 from killcord.recovery import metrics, records, schema, sweep
 from killcord.sidecar.api import problems, recovery
 from killcord.sidecar.observers import DeadLetterObserver
-from killcord.storage import events
 from killcord.storage.migrations import migrate
-from killcord.storage.spool import Spool
+from killcord.storage.queues import events
+from killcord.storage.queues.spool import Spool
 from tests import otlp
 from tests.ledger import Bench, finish
 

@@ -9,11 +9,11 @@ from killcord.protocol import recovery_api as durable
 from killcord.recovery import metrics
 from killcord.recovery import sweep as recovery_sweep
 from killcord.recovery.operations import claims
-from killcord.sidecar import expiry
-from killcord.sidecar.jobs import Jobs
-from killcord.sidecar.reloading import PolicyWatch
+from killcord.sidecar.background import expiry
+from killcord.sidecar.background.jobs import Jobs
+from killcord.sidecar.background.reloading import PolicyWatch
+from killcord.storage.cleanup.sweeping import BadRows
 from killcord.storage.database import Unavailable
-from killcord.storage.sweeping import BadRows
 from tests import otlp
 from tests.ledger import finish
 from tests.support import eventually

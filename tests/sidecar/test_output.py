@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import pytest
 
-from killcord.sidecar.commands.output import TABLE_ROWS, show
+from killcord.sidecar.cli.output import TABLE_ROWS, show
 from killcord.testing import Sidecar
 from tests.support import eventually
 

@@ -8,7 +8,7 @@ import killcord
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.recovery.listings import queries
-from killcord.storage import archive, expiry
+from killcord.storage.cleanup import archive, expiry
 from tests.otlp import agent, chat, request, run_id, span, tool, usage
 
 HOUR, DAY = 3600, 86_400

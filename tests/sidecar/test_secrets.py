@@ -7,8 +7,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from killcord import connect
-from killcord.sidecar.app import create_app
-from killcord.storage import events
+from killcord.sidecar.api.app import create_app
+from killcord.storage.queues import events
 from tests import otlp
 
 SECRETS = "HTTPError: 403 for https://h/x?password=FAKEa&sig=FAKEb after --api-key FAKEc -H 'x-api-key: FAKEd'"

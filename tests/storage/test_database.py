@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from killcord.storage import expiry
+from killcord.storage.cleanup import expiry
 from killcord.storage.database import Lock
 from killcord.storage.migrations import NewerFormat, Schema, migrate
 

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from killcord.exporters.forward_queue import Batch, ForwardQueue
-from killcord.exporters.history.store import LocalStore
+from killcord.exporters.history.files.store import LocalStore
 from killcord.storage import disk
 from killcord.storage.sqlite import Sqlite
 

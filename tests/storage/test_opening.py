@@ -10,7 +10,7 @@ import pytest
 from killcord.sidecar.assembly import SCHEMAS
 from killcord.storage.database import Unavailable, WrongDatabase
 from killcord.storage.migrations import migrate
-from killcord.storage.postgres import Postgres
+from killcord.storage.postgres.database import Postgres
 from killcord.storage.sqlite import Sqlite
 from tests import command
 from tests.postgres import PASSWORD, execute

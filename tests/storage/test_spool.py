@@ -3,10 +3,10 @@ from contextlib import suppress
 
 import pytest
 
-from killcord.storage.batches import SCHEMA, Batches
 from killcord.storage.database import Unavailable
 from killcord.storage.migrations import migrate
-from killcord.storage.spool import DiskSpool, Spool
+from killcord.storage.queues.batches import SCHEMA, Batches
+from killcord.storage.queues.spool import DiskSpool, Spool
 
 
 def put(db, spool, *requests):

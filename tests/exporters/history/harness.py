@@ -7,13 +7,13 @@ from prometheus_client import CollectorRegistry
 import killcord
 from killcord.budgets.records import Call, RunRecord
 from killcord.collector.otlp.span_table import span_table
-from killcord.exporters.history.parts import readable
+from killcord.exporters.history.files.parts import readable
+from killcord.exporters.history.files.tables import TABLES
 from killcord.exporters.history.reader import find_store
-from killcord.exporters.history.tables import TABLES
-from killcord.exporters.history.writer import HistoryWriter
+from killcord.exporters.history.writing.writer import HistoryWriter
 from killcord.recovery.records import DeadLetter, OperationRecord
-from killcord.storage import outbox
-from killcord.storage.spool import Spool
+from killcord.storage.queues import outbox
+from killcord.storage.queues.spool import Spool
 from tests.otlp import NOW
 
 _ZEROS = {str: "", int: 0, bool: False, list[str]: [], dict[str, str]: {}}

@@ -8,12 +8,13 @@ from contextlib import suppress
 import duckdb
 import pytest
 
-from killcord.exporters.history import parts, views
-from killcord.exporters.history.compaction import FILE_BYTES, plan
+from killcord.exporters.history import views
+from killcord.exporters.history.files import parts
+from killcord.exporters.history.files.store import LocalStore
 from killcord.exporters.history.reader import find_store
-from killcord.exporters.history.store import LocalStore
-from killcord.storage import batches, outbox
-from killcord.storage.spool import DiskSpool, Spool
+from killcord.exporters.history.writing.compaction import FILE_BYTES, plan
+from killcord.storage.queues import batches, outbox
+from killcord.storage.queues.spool import DiskSpool, Spool
 from tests import otlp
 from tests.exporters.history.harness import History, call, on
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import killcord
-from killcord.exporters.history.store import HistoryError
-from killcord.storage import outbox
+from killcord.exporters.history.files.store import HistoryError
 from killcord.storage.migrations import NewerFormat
+from killcord.storage.queues import outbox
 from tests import command, otlp
 from tests.exporters.history.harness import History, call, dead_letter, on
 

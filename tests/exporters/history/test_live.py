@@ -7,7 +7,7 @@ import time
 import requests
 
 import killcord
-from killcord.exporters.history.parts import readable
+from killcord.exporters.history.files.parts import readable
 from killcord.exporters.history.reader import find_store
 from killcord.testing import Sidecar
 from tests import otlp

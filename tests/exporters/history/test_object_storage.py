@@ -5,9 +5,9 @@ import time
 import pytest
 
 import killcord
+from killcord.exporters.history.files.store import HistoryError
 from killcord.exporters.history.reader import find_store
-from killcord.exporters.history.store import HistoryError
-from killcord.storage.spool import DiskSpool
+from killcord.storage.queues.spool import DiskSpool
 from killcord.testing import Sidecar
 from tests import command, otlp, seaweed
 from tests.exporters.history.harness import History, call, dead_letter, on

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from killcord.exporters.history import compaction
-from killcord.exporters.history.store import HistoryError
+from killcord.exporters.history.files.store import HistoryError
+from killcord.exporters.history.writing import compaction
 from killcord.storage.database import DAY
 from killcord.testing import Sidecar
 from tests import otlp

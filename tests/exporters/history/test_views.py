@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 import killcord
-from killcord.exporters.history import compaction
+from killcord.exporters.history.writing import compaction
 from killcord.storage.database import SECOND
 from tests import otlp
 from tests.dashboards.stack import ROOT

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from killcord.sidecar.commands.operator import Operator
+from killcord.sidecar.cli.operator import Operator
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import killcord
-from killcord.sidecar.cli import app
+from killcord.sidecar.cli.main import app
 from killcord.testing import Reply
 
 DOCS = Path(__file__).parents[3] / "docs"

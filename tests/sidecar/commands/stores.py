@@ -15,8 +15,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from killcord import connect
 from killcord.budgets.policy.file import parse_policy
-from killcord.sidecar import cli, expiry
 from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.background import expiry
+from killcord.sidecar.cli import main
 from killcord.sidecar.settings import Settings
 from tests import otlp
 from tests.ledger import finish
@@ -37,7 +38,7 @@ def killcord(*arguments):
     out, err, status = io.StringIO(), io.StringIO(), 0
     with patch.object(sys, "argv", ["killcord", *map(str, arguments)]), redirect_stdout(out), redirect_stderr(err):
         try:
-            cli.main()
+            main.main()
         except SystemExit as end:
             status = end.code
     return Result(status, out.getvalue(), err.getvalue())

@@ -9,7 +9,7 @@ from sys import executable
 
 import typer
 
-from killcord.sidecar import cli
+from killcord.sidecar.cli import main
 from killcord.testing import Sidecar
 from tests import otlp
 from tests.sidecar.commands.stores import killcord, lines, pipeline
@@ -19,7 +19,7 @@ PAGE = (DOCS / "cli.md").read_text()
 
 
 def commands(group=None, path=()):
-    for name, command in (group or typer.main.get_command(cli.app)).commands.items():
+    for name, command in (group or typer.main.get_command(main.app)).commands.items():
         yield " ".join((*path, name)), command
         if hasattr(command, "commands"):
             yield from commands(command, (*path, name))

@@ -19,7 +19,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from killcord.collector.otlp import file_formats
-from killcord.sidecar.importing import job
+from killcord.sidecar.cli.importing import job
 from killcord.storage.database import DAY
 from killcord.testing import Sidecar
 from tests import otlp

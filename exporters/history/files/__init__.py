@@ -1,0 +1,1 @@
+"""History's Parquet files, and where they are kept."""

@@ -1,0 +1,81 @@
+"""History's tables. A ledger record's fields become columns by rule, so that a new field needs no change here."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, get_args
+
+import msgspec
+import pyarrow as pa
+
+from killcord.budgets import records as budgets
+from killcord.recovery import records as recovery
+from killcord.storage.queues.outbox import Record
+from killcord.storage.span_schema import SPANS, TIME
+
+_TYPES: dict[Any, pa.DataType] = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    list[str]: pa.list_(pa.string()),
+    dict[str, str]: pa.map_(pa.string(), pa.string()),
+}
+_DURATIONS = {"elapsed_ns", "recovery_ns", "valid_ns"}
+_TIMES = {"at_ns": "created_at", "unknown_since_ns": "unknown_since"}
+
+BOOKKEEPING = {"_key": pa.int64(), "_batch": pa.int64(), "_revises": pa.bool_()}
+"""A hash of the id, the batch that brought the row, and whether an earlier file may hold an older state of it."""
+REPEATS = pa.field("_repeats", pa.bool_())
+"""Of a span or call: it came so late that the ledger could not tell whether history already had it."""
+
+
+class Column(NamedTuple):
+    field: str
+    name: str
+    type: pa.DataType
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    record: type[Record] | None = None
+    id_column: str = ""
+    unresolved: tuple[str, tuple[str | None, ...]] | None = None
+    """A column, and the values in it that keep a row past its retention."""
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        fields = msgspec.structs.fields(self.record) if self.record else ()
+        return [self._column(field.name, field.type) for field in fields]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        if not self.record:
+            return SPANS
+        columns = {column.name: column.type for column in self.columns}
+        # The day is stored, not computed by the view, so that a filter on it can skip files.
+        return pa.schema(columns | ({"day": pa.date32()} if "started_at" in columns else {}) | BOOKKEEPING)
+
+    def _column(self, field: str, annotation: Any) -> Column:
+        if field.endswith("_ns") and field not in _DURATIONS:
+            return Column(field, _TIMES.get(field, field.removesuffix("_ns") + "_at"), TIME)
+        if isinstance(annotation, UnionType):
+            (annotation,) = set(get_args(annotation)) - {NoneType}
+        return Column(field, {"id": self.id_column, "deleted": "_deleted"}.get(field, field), _TYPES[annotation])
+
+
+TABLES = {
+    table.name: table
+    for table in (
+        Table("spans"),
+        Table(budgets.CALLS, budgets.Call, "call_id"),
+        Table(budgets.RUNS, budgets.RunRecord, "run_id", ("state", ("running",))),
+        Table(recovery.OPERATIONS, recovery.OperationRecord, "operation_id", ("state", ("unknown", "pending"))),
+        Table(recovery.ATTEMPTS, recovery.AttemptRecord, "attempt_id"),
+        Table(recovery.DEAD_LETTERS, recovery.DeadLetter, "dead_letter_id", ("resolved_at", (None,))),
+        Table(recovery.APPROVALS, recovery.ApprovalRecord, "approval_id", ("state", ("pending",))),
+        Table(recovery.STAGES, recovery.StageRecord, "stage_id"),
+        Table(recovery.RUN_RESULTS, recovery.RunResult, "run_id"),
+    )
+}

@@ -1,0 +1,1 @@
+"""The `killcord` command."""

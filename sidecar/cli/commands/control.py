@@ -1,0 +1,68 @@
+"""`killcord kill` and `killcord top-up`."""
+
+import uuid
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from killcord.budgets.policy import quantities
+from killcord.sidecar.cli.common import say, show_rows
+from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
+
+app = typer.Typer()
+
+RunArgument = Annotated[str, Argument(metavar="RUN", help="The run's id.")]
+
+
+@app.command()
+def kill(
+    run: RunArgument,
+    note: Annotated[str | None, Option(help="Why, for the dead letter.")] = None,
+    format: FormatOption = Format.TABLE,
+    data: DataOption = DEFAULT_DATA,
+    url: UrlOption = None,
+) -> None:
+    """Stop a run now, in every process that it has."""
+    from killcord.sidecar.cli.operator import Operator
+
+    operator = Operator(data, url)
+    status = operator.post("/v1/runs/kill", {"run_id": run, "by": operator.name, "note": note})
+    if format is not Format.TABLE:
+        return show_rows(list(status), [status], format)
+    return say(status["kill"]["message"])
+
+
+@app.command("top-up")
+def top_up(
+    run: RunArgument,
+    steps: Annotated[str | None, Option(metavar="N", help="Model calls.")] = None,
+    tokens: Annotated[str | None, Option(metavar="N", help="Such as 500k.")] = None,
+    usd: Annotated[str | None, Option(metavar="X", help="Dollars.")] = None,
+    seconds: Annotated[str | None, Option(metavar="S", help="Such as 90 or 10m.")] = None,
+    tool_calls: Annotated[str | None, Option(metavar="N")] = None,
+    retries: Annotated[str | None, Option(metavar="N")] = None,
+    agent: Annotated[str | None, Option(help="Add to this agent's limits instead of the run's.")] = None,
+    format: FormatOption = Format.TABLE,
+    data: DataOption = DEFAULT_DATA,
+    url: UrlOption = None,
+) -> None:
+    """Add to a run's limits and lift its kill, so that it can be resumed under the same id."""
+    from killcord.sidecar.cli.operator import Operator
+
+    given = dict(steps=steps, tokens=tokens, usd=usd, seconds=seconds, tool_calls=tool_calls, retries=retries)  # noqa: C408
+    try:
+        add = {name: float(quantities.PARSERS[name](text)) for name, text in given.items() if text is not None}
+    except ValueError as error:
+        raise CommandError(f"{error}.") from error
+    operator = Operator(data, url)
+    request = {"id": uuid.uuid4().hex, "run_id": run, "add": add, "agent": agent, "by": operator.name}
+    status = operator.post("/v1/runs/top-up", request)
+    if format is not Format.TABLE:
+        return show_rows(list(status), [status], format)
+    left = (status["agents"][agent] if agent else status)["remaining"]
+    amounts = ", ".join(f"{name} {amount:,.10g}" for name, amount in left.items() if amount is not None)
+    say(f"Run {run!r} may go on." + f" Left: {amounts}." * bool(amounts))
+    if spent := [name for name, amount in left.items() if amount == 0]:
+        say(f"It will be killed again when it next needs {spent[0]}: add --{spent[0].replace('_', '-')}.")
+    return None

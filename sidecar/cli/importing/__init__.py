@@ -1,0 +1,1 @@
+"""`killcord import`'s way from files to a sidecar."""

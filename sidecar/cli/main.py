@@ -1,0 +1,76 @@
+"""The `killcord` command."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from killcord.sidecar.cli.commands import (
+    console,
+    control,
+    demo,
+    imports,
+    policy,
+    recovery,
+    review,
+    run,
+    runs,
+    serve,
+    sql,
+)
+from killcord.sidecar.cli.common import warn
+from killcord.sidecar.cli.options import CommandError
+from killcord.sidecar.cli.output import PrintableFormatter
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for topic in (demo, serve, console, run, runs, control, recovery, review, policy, imports, sql):
+    app.add_typer(topic.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"killcord {version('killcord')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Stop LLM agents at their budgets, and see what they did on the way."""
+
+
+def _mendable() -> tuple[type[Exception], ...]:
+    """The errors that a user can act on. They are imported only once something is raised, for a quick start."""
+    from killcord.budgets.policy.file import PolicyError
+    from killcord.errors import KillcordError
+    from killcord.exporters.history.files.store import HistoryError
+    from killcord.storage.database import Unavailable
+    from killcord.storage.folder import FolderError
+    from killcord.storage.migrations import NewerFormat
+
+    return KillcordError, PolicyError, HistoryError, FolderError, NewerFormat, Unavailable, OSError
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(PrintableFormatter())
+    try:
+        app(prog_name="killcord")
+    except CommandError as error:
+        _fail(error)
+    except Exception as error:
+        if not isinstance(error, _mendable()):
+            raise
+        _fail(error)
+
+
+def _fail(error: Exception) -> None:
+    warn(f"killcord: {error}")
+    sys.exit(1)

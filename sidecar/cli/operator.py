@@ -1,0 +1,86 @@
+"""How a command reaches a running sidecar as its operator."""
+
+import fcntl
+import getpass
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from killcord.sidecar.cli.options import CommandError
+from killcord.storage.folder import read_address, read_operator_token
+
+
+def is_served(data: Path) -> bool:
+    """Whether a sidecar has its lock on the folder, which unlike its announcement cannot outlive it."""
+    if not read_address(data):
+        return False
+    folder = os.open(data, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(folder)
+    return False
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container's user may have none.
+        return "operator"
+
+
+class Operator:
+    def __init__(self, data: Path, url: str | None) -> None:
+        data = data.expanduser()
+        self._data, local = data, read_address(data)
+        self.url = (url or local or "http://127.0.0.1:4318").rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise CommandError(f"{self.url!r} is not a sidecar's address. Write it like http://127.0.0.1:4318.")
+        self.name = _user_name()
+        # The folder's token is for this machine's sidecar, and goes to no other host.
+        is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1") or self.url == local
+        token = os.environ.get("KILLCORD_OPERATOR_TOKEN") or (read_operator_token(data) if is_local else None)
+        self.session = requests.Session()
+        self.session.trust_env = not is_local
+        # An agent's token is enough to read a run or to import, and the sidecar says when it is not.
+        if token := token or os.environ.get("KILLCORD_TOKEN", "").strip():
+            self.session.headers["Authorization"] = f"Bearer {token}"
+
+    def serves_folder(self) -> bool:
+        """Whether this is the sidecar that has the data folder now."""
+        if not is_served(self._data):
+            return False
+        ours, theirs = (
+            url.replace("//localhost:", "//127.0.0.1:") for url in (self.url, str(read_address(self._data)))
+        )
+        return ours == theirs
+
+    def get(self, path: str, **params: Any) -> Any:
+        return self.read(self.send("GET", path, params=params))
+
+    def post(self, path: str, body: Any) -> Any:
+        return self.read(self.send("POST", path, json=body))
+
+    def send(self, method: str, path: str, **options: Any) -> requests.Response:
+        try:
+            return self.session.request(method, self.url + path, timeout=60, **options)
+        except requests.RequestException as error:
+            raise CommandError(
+                f"No sidecar answers at {self.url}. Start one with `killcord serve`, or name yours with --url."
+            ) from error
+
+    def read(self, reply: requests.Response) -> Any:
+        """The reply's JSON. A refusal is raised, with its message."""
+        try:
+            body = reply.json() if reply.content else None
+            if reply.ok:
+                return body
+            raise CommandError(body["message"])  # type: ignore[index]
+        except (ValueError, KeyError, TypeError) as error:
+            raise CommandError(f"{self.url} answered {reply.status_code}, and not as a killcord sidecar.") from error

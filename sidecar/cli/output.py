@@ -1,0 +1,126 @@
+"""Prints rows as a table for people, or as CSV or JSON for scripts. Users' text stays text in each."""
+
+import csv
+import json
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from killcord.sidecar.cli.options import Format
+
+TABLE_ROWS = 1000
+_CELL_CHARACTERS = 2000
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def show(columns: Sequence[str], rows: Iterable[Sequence[Any]], format: Format | str = Format.TABLE) -> None:
+    """CSV and JSON are written as the rows come. A table stops after `TABLE_ROWS`, and says so."""
+    {Format.TABLE: _table, Format.CSV: _csv, Format.JSON: _json}[Format(format)](columns, rows)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class PrintableFormatter(logging.Formatter):
+    """For a log, which ends up on a terminal even if it is written to a file first."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    shown = list(islice(rows, TABLE_ROWS + 1))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for place, name in enumerate(columns):
+        numbers = any(_is_number(row[place]) for row in shown)
+        table.add_column(Text(printable(name)), justify="right" if numbers else "left", overflow="fold")
+    for row in shown[:TABLE_ROWS]:
+        table.add_row(*(Text(printable(_cell(value))) for value in row))
+    # In a pipe nothing is wrapped, so that grep finds a whole id.
+    Console(width=None if sys.stdout.isatty() else 10**6).print(table)
+    if len(shown) > TABLE_ROWS:
+        print(f"These are the first {TABLE_ROWS:,} rows. --format csv or json gives them all.", file=sys.stderr)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat(" ", "milliseconds").replace("+00:00", "Z")
+    text = _text(value)
+    return text if len(text) <= _CELL_CHARACTERS else text[:_CELL_CHARACTERS] + "…"
+
+
+def _csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    terminal = sys.stdout.isatty()
+
+    def inert(value: Any) -> str:
+        text = _text(value).encode(errors="replace").decode()
+        if not _is_number(value) and _FORMULA.match(text):
+            text = "'" + text
+        return printable(text) if terminal else text
+
+    writer = csv.writer(sys.stdout)
+    writer.writerow(map(inert, columns))
+    writer.writerows(map(inert, row) for row in rows)
+
+
+def _json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    names: list[str] = []
+    for name in columns:
+        while name in names:
+            name += "_"
+        names.append(name)
+    before = "["
+    for row in rows:
+        sys.stdout.write(before + json.dumps(dict(zip(names, map(_plain, row), strict=True))))
+        before = ",\n "
+    print("[]" if before == "[" else "]")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, Decimal):
+        digits = f"{value:f}"
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    """The value in JSON's own types."""
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else json.dumps(value)
+        case Decimal():
+            return float(value)
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return value.total_seconds()
+        case bytes():
+            return value.hex()
+        case dict():
+            return {_text(key): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    return str(value)

@@ -1,0 +1,1 @@
+"""How finished rows leave the ledger."""

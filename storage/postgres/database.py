@@ -1,0 +1,256 @@
+"""A ledger that a fleet of sidecars shares. PostgreSQL gives them locks, notices, a leader and one clock."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import logging
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
+from typing import Any, ClassVar
+
+import psycopg
+
+from killcord.storage.counters import Counters
+from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable
+from killcord.storage.postgres.checks import find_schema, name_taken
+from killcord.storage.postgres.clock import FleetClock
+from killcord.storage.postgres.pool import (
+    PATIENCE,
+    SIZE,
+    Connection,
+    Pool,
+    check_url,
+    cut,
+    require_writable,
+    unavailable,
+)
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+_HEARTBEAT = 0.5
+_LEADS_FOR = 3
+"""Seconds after its last heartbeat that a leader stops acting as one."""
+_LEAD_PASSES_AFTER = 6
+"""Seconds of silence after which the server ends a sidecar's session, and with it its lead."""
+_HINT_INTERVAL = 0.01
+_PASSING = (psycopg.OperationalError, psycopg.InterfaceError, psycopg.InternalError)
+
+
+@lru_cache(maxsize=512)
+def _numbered(sql: str) -> Any:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+def _lock_key(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+class PostgresTx(Tx):
+    def __init__(self, pool: Pool, connection: Connection, space: str, now: int) -> None:
+        super().__init__(now)
+        self._pool, self._connection, self._space = pool, connection, space
+        self._cursor = connection.cursor()
+        self._held: set[int] = set()
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
+        with self._pool.watched(self._connection):
+            return self._cursor.execute(_numbered(sql), params).rowcount
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        if len(listed := list(rows)) == 1:
+            self.execute(sql, listed[0])
+        elif listed:
+            with self._pool.watched(self._connection):
+                self._cursor.executemany(_numbered(sql), listed)
+
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> list[Row]:
+        self.execute(sql, params)
+        return self._cursor.fetchall()
+
+    def lock(self, kind: Lock, keys: Collection[str] = ("",)) -> None:
+        if wanted := {_lock_key(self._space, kind.value, key) for key in keys} - self._held:
+            self._held |= wanted
+            listed = "{" + ",".join(map(str, sorted(wanted))) + "}"
+            self.execute("SELECT pg_advisory_xact_lock(key) FROM unnest(?::bigint[]) AS key", (listed,))
+
+
+class Postgres(Database):
+    column_types: ClassVar = {
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "blob": "BYTEA",
+        "clustered": "",
+    }
+
+    def __init__(self, url: str, clock: Clock | None = None) -> None:
+        """Raises ValueError if the URL is malformed, and `Unavailable` if the server cannot keep the ledger."""
+        check_url(url)
+        self._fleet_clock = FleetClock()
+        super().__init__(clock or self._fleet_clock)
+        self._pool = Pool(url)
+        self._name = secrets.token_hex(6)
+        self._leads_until = 0.0
+        self._hints: set[str] = set()
+        self._closing = threading.Event()
+        self._workers = ThreadPoolExecutor(SIZE - 4, "ledger")
+        self._threads: list[threading.Thread] = []
+        self._start(self._watch)
+        try:
+            with ExitStack() as unless_joined:
+                unless_joined.callback(self._closing.set)
+                # Locks and channels belong to the whole database, and two ledgers may live in two of its schemas.
+                self._space = find_schema(self._pool)
+                self._channel = f"killcord_{_lock_key(self._space) % 2**32}"
+                unless_joined.callback((session := self._pool.connect()).close)
+                self._join(session)
+                unless_joined.pop_all()
+        except psycopg.Error as error:
+            raise unavailable(error) from None
+        self._start(partial(self._attend, session))
+        self._start(self._pass_hints)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._threads.append(thread := threading.Thread(target=work, name="postgres", daemon=True))
+        thread.start()
+
+    def transact(self, work: Callable[[Tx], T]) -> T:
+        def work_and_count(tx: Tx, writer: str) -> tuple[Tx, T]:
+            result = work(tx)
+            Counters(writer).flush(tx)
+            for channel, message in tx.notices:
+                if message:
+                    self._notify(tx, channel, message)
+            return tx, result
+
+        tx, result = self._attempt("BEGIN ISOLATION LEVEL READ COMMITTED", work_and_count)
+        for effect in tx.after_commit:
+            effect()
+        for channel, message in tx.notices:
+            self._deliver(channel, message)
+            if not message:
+                self._hints.add(channel)
+        return result
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self._attempt("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", lambda tx, _: work(tx))
+
+    async def run(self, work: Callable[[Tx], T], *, alone: bool = False) -> T:
+        expires = time.monotonic() + PATIENCE
+
+        def unless_stale() -> T:
+            if time.monotonic() > expires:
+                raise Unavailable("PostgreSQL is too slow: this request waited too long for its turn.")
+            return self.transact(work)
+
+        return await asyncio.get_running_loop().run_in_executor(self._workers, unless_stale)
+
+    def _attempt(self, begin: str, work: Callable[[Tx, str], T], attempts: int = _ATTEMPTS) -> T:
+        try:
+            with self._pool.connection() as (connection, name):
+                tx = PostgresTx(self._pool, connection, self._space, self.clock())
+                try:
+                    tx.execute(begin)
+                    result = work(tx, name)
+                    tx.execute("COMMIT")
+                except BaseException as error:
+                    # With no rollback the pool closes this connection, and the idle ones are likely in its state.
+                    if connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                        self._pool.discard_idle()
+                    else:
+                        with suppress(psycopg.Error):
+                            tx.execute("ROLLBACK")
+                    raise
+                return result
+        except _PASSING as error:
+            if isinstance(error, psycopg.errors.DeadlockDetected) and attempts > 1:
+                return self._attempt(begin, work, attempts - 1)
+            raise unavailable(error) from None
+        except (psycopg.errors.InsufficientPrivilege, psycopg.errors.InvalidSchemaName) as error:
+            raise unavailable(error) from None
+        except (psycopg.errors.DuplicateTable, psycopg.errors.DuplicateObject) as error:
+            raise name_taken(str(error.diag.message_primary)) from None
+
+    def _notify(self, tx: Tx, channel: str, message: str) -> None:
+        tx.execute("SELECT pg_notify(?, ?)", (self._channel, json.dumps([self._name, channel, message])))
+
+    def _pass_hints(self) -> None:
+        """Transactions that NOTIFY commit one at a time. So notices with no message go afterwards, many as one."""
+        while not self._closing.wait(_HINT_INTERVAL):
+            if self._hints:
+                with suppress(Unavailable):
+                    self._attempt("BEGIN; SET LOCAL synchronous_commit = off", self._send_hints)
+
+    def _send_hints(self, tx: Tx, writer: str) -> None:
+        for _ in range(len(self._hints)):
+            self._notify(tx, self._hints.pop(), "")
+
+    def _watch(self) -> None:
+        while not self._closing.wait(0.1):
+            self._pool.cut_overdue()
+
+    def _attend(self, session: Connection | None) -> None:
+        """Keep one session open. It hears the fleet's notices, and the lead lasts no longer than it does."""
+        while not self._closing.is_set():
+            try:
+                if session is None:
+                    self._join(session := self._pool.connect())
+                    log.info("PostgreSQL answers again.")
+                    for channel in list(self._listeners):
+                        self._deliver(channel, None)
+                for notice in session.notifies(timeout=_HEARTBEAT):
+                    sender, channel, message = json.loads(notice.payload)
+                    if sender != self._name:
+                        self._deliver(channel, message)
+                self._beat(session)
+            except (psycopg.Error, Unavailable) as error:
+                self._leads_until = 0
+                if session is not None and not self._closing.is_set():
+                    log.warning("%s Decisions and spans are refused until it is back.", unavailable(error))
+                    self._pool.discard_idle()
+                self._session.close()
+                session = None
+                self._closing.wait(0.25)
+        self._session.close()
+
+    def _join(self, session: Connection) -> None:
+        self._session = session
+        with self._pool.watched(session):
+            session.execute(_numbered(f"SET idle_session_timeout = '{_LEAD_PASSES_AFTER}s'; LISTEN {self._channel}"))
+        self._beat(session)
+
+    def _beat(self, session: Connection) -> None:
+        """Take or keep the lead if it is free, and set the clock by the server's."""
+        asked = time.monotonic()
+        with self._pool.watched(session):
+            # After a failover this may be the old server, where the lead means nothing and no kill is heard.
+            require_writable(session)
+            ((leads,),) = session.execute(
+                "SELECT $1 OR pg_try_advisory_lock($2)", (self._leads_until > 0, _lock_key(self._space, "leader"))
+            ).fetchall()
+            self._fleet_clock.set(session, leads=leads)
+        self._leads_until = asked + _LEADS_FOR if leads else 0
+
+    async def sync(self) -> None:
+        """A commit has already waited for the server's disk."""
+
+    def leads(self) -> bool:
+        return time.monotonic() < self._leads_until
+
+    def maintain(self) -> None:
+        """PostgreSQL vacuums and checkpoints by itself."""
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self._closing.set()
+        cut(self._session)
+        for thread in self._threads:
+            thread.join(PATIENCE)
+        self._pool.discard_idle()
