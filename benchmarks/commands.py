@@ -62,7 +62,7 @@ def fill(data: Path, calls: int) -> None:
     """Two weeks of runs, of which half are guarded, and a dead letter for every ten calls."""
     requests, load = max(calls // (TRACES * CALLS_PER_TRACE), 1), Load("1.0", seed=1)
     now = first = time.time_ns() - 14 * DAY
-    sidecar = assembly.Sidecar(Settings(data), lambda: now)
+    sidecar = assembly.Assembly(Settings(data), lambda: now)
 
     def put(guarded: bool, tx: Tx) -> None:
         _, made, runs, _ = load.next(tx.now)

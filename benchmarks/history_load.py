@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from killcord.budgets.records import Call, RunRecord
+from killcord.budgets.records import CallRecord, RunRecord
 from killcord.recovery.records import DeadLetter
 from killcord.storage.database import SECOND
 
@@ -119,7 +119,7 @@ class Load:
         inputs, outputs = self._tokens("input", 8000), self._tokens("output", 900)
         return traces, spans, starts, ends, responses, inputs, outputs
 
-    def next(self, now: int) -> tuple[bytes, list[Call], list[RunRecord], list[DeadLetter]]:
+    def next(self, now: int) -> tuple[bytes, list[CallRecord], list[RunRecord], list[DeadLetter]]:
         """A request, with the records that the ledger would make of it."""
         traces, spans, starts, ends, responses, inputs, outputs = self._stamp(now)
         calls, runs, letters = [], [], []
@@ -132,7 +132,7 @@ class Load:
                 response = "chatcmpl-" + responses[call * 24 : call * 24 + 24]
                 usage = (inputs[call], outputs[call], 0, None, None, inputs[call] * 2500 + outputs[call] * 10_000)
                 row = (trace + span, now, False, trace, trace, span, *who, response, started[at], ended[at], *usage)
-                calls.append(Call(*row, False))  # type: ignore[call-arg]
+                calls.append(CallRecord(*row, False))  # type: ignore[call-arg]
             runs.append(self._run(trace, now, calls[-CALLS_PER_TRACE:]))
             if runs[-1].kill_reason:
                 where = {"service": "shop", "version": self._version, "agent": AGENTS[number % 4], "trace_id": trace}
@@ -141,7 +141,7 @@ class Load:
                 )
         return self._bytes.tobytes(), calls, runs, letters
 
-    def _run(self, trace: str, now: int, calls: list[Call]) -> RunRecord:
+    def _run(self, trace: str, now: int, calls: list[CallRecord]) -> RunRecord:
         killed = trace < "03"
         return RunRecord(
             id=trace,

@@ -6,7 +6,7 @@ CALLS = "calls"
 RUNS = "runs"
 
 
-class Call(Record):
+class CallRecord(Record):
     """One step. A count that nobody reported is None."""
 
     run_id: str

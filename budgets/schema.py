@@ -39,6 +39,6 @@ SCHEMA = Schema(
         );
         CREATE INDEX metered_by_service ON metered (service)
         """,
-        "ALTER TABLE holds ADD COLUMN stage BIGINT",
+        "ALTER TABLE holds ADD COLUMN status BIGINT; ALTER TABLE metered RENAME TO metric_usage",
     ),
 )

@@ -10,22 +10,22 @@ from itertools import pairwise
 
 from prometheus_client import CollectorRegistry, Counter
 
-from killcord.budgets.ledger.accounts import Kill
-from killcord.budgets.ledger.holds import Stage
+from killcord.budgets.ledger.accounts import StoredKill
+from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.rules import Ledger
 from killcord.collector import content, secrets
 from killcord.collector.counting import guarded
 from killcord.collector.counting.count import Count
 from killcord.collector.counting.traces import TraceStore
 from killcord.collector.dialects import batch as batches
-from killcord.collector.dialects.batch import Batch
+from killcord.collector.dialects.batch import SpanBatch
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.errors import Busy
 from killcord.recovery import span_reports
 from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
 from killcord.storage.queues.spool import Spool
-from killcord.storage.worker import Worker
+from killcord.storage.worker import WorkerProcess
 
 SLICE_SPANS = 512
 """The most spans in one transaction, which is the longest that a decision has to wait for ingest."""
@@ -34,16 +34,16 @@ _IN_HAND = 2
 
 
 @dataclass
-class Receipt:
+class IngestResult:
     """What became of one request."""
 
     rejected: int = 0
     why: str | None = None
-    kills: dict[str, Kill] = field(default_factory=dict)
+    kills: dict[str, StoredKill] = field(default_factory=dict)
     """By run id, for each run of the request that is killed."""
     warnings: set[str] = field(default_factory=set)
 
-    def add(self, other: "Receipt") -> None:
+    def add(self, other: "IngestResult") -> None:
         self.rejected, self.why = self.rejected + other.rejected, self.why or other.why
         self.kills |= other.kills
         self.warnings |= other.warnings
@@ -53,7 +53,7 @@ class Receipt:
 class _Waiting:
     request: bytes
     spans: int
-    done: asyncio.Future[Receipt]
+    done: asyncio.Future[IngestResult]
     read: bytes | None = None
     """Its batch, if the reader has made it."""
 
@@ -73,12 +73,12 @@ class Ingest:
         self._waiting: deque[_Waiting] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._backed_up = False
-        self._reader, self._reading = Worker(), ThreadPoolExecutor(1, "reader")
+        self._reader, self._reading = WorkerProcess(), ThreadPoolExecutor(1, "reader")
         self._in_hand = 0
         spans = Counter("killcord_spans", "Spans received, by what became of them.", ["result"], registry=registry)
         self._stored, self._resent, self._rejected = map(spans.labels, ("stored", "resent", "rejected"))
 
-    async def submit(self, request: bytes) -> Receipt:
+    async def submit(self, request: bytes) -> IngestResult:
         """Count and store an ExportTraceServiceRequest. Its slices commit one by one, and a resend completes them."""
         if self._backed_up:
             raise Busy("History is more than 1 GiB behind. The sidecar's log says why.")
@@ -86,17 +86,17 @@ class Ingest:
             slices = await asyncio.to_thread(decoding.slices, request, SLICE_SPANS)
         else:
             slices = decoding.slices(request, SLICE_SPANS)
-        receipt = Receipt()
+        result = IngestResult()
         for piece, spans in slices:
             if spans:
                 self._in_hand += 1
                 try:
-                    receipt.add(await self._take(piece, spans))
+                    result.add(await self._take(piece, spans))
                 finally:
                     self._in_hand -= 1
-        return receipt
+        return result
 
-    async def _take(self, request: bytes, spans: int) -> Receipt:
+    async def _take(self, request: bytes, spans: int) -> IngestResult:
         loop = asyncio.get_running_loop()
         waiting = _Waiting(request, spans, loop.create_future())
         # With others in hand the loop has work enough, so a large request is read on another core meanwhile.
@@ -122,10 +122,10 @@ class Ingest:
 
     async def _process(self, together: list[_Waiting]) -> None:
         requests, read = [waiting.request for waiting in together], together[0].read
-        outcomes: list[Receipt | Exception]
+        outcomes: list[IngestResult | Exception]
         try:
             batch = batches.decode(read) if read else batches.read(requests, self._db.clock())
-            if not read and len(batch.nodes) > SLICE_SPANS // 8:
+            if not read and len(batch.spans) > SLICE_SPANS // 8:
                 await _let_others_run()
             outcomes = [*await self._db.run(self._work_for(requests, batch), alone=True)]
         except Exception as error:
@@ -143,56 +143,56 @@ class Ingest:
             else:
                 waiting.done.set_result(outcome)
 
-    def _work_for(self, requests: list[bytes], batch: Batch) -> Callable[[Tx], list[Receipt]]:
+    def _work_for(self, requests: list[bytes], batch: SpanBatch) -> Callable[[Tx], list[IngestResult]]:
         kept = b"".join(requests)
         if batch.to_redact is not None:
             kept = secrets.redact_request(kept, batch.to_redact)
-            secrets.redact_nodes((batch.nodes[position] for position in batch.to_redact), self._drop_content)
+            secrets.redact_errors((batch.spans[position] for position in batch.to_redact), self._drop_content)
         if self._drop_content:
             kept = content.drop_content(kept)
         return lambda tx: self._commit(tx, kept, batch)
 
-    def _commit(self, tx: Tx, kept: bytes, batch: Batch) -> list[Receipt]:
+    def _commit(self, tx: Tx, kept: bytes, batch: SpanBatch) -> list[IngestResult]:
         count = Count(tx, self._traces, self._ledger.policy.prices, batch)
         kills = self._ledger.observe(tx, count.activities)
         if count.reports:
             span_reports.record(tx, count.reports)
         skipped = sorted([*batch.invalid, *count.resent])
-        if len(skipped) < len(batch.nodes):
+        if len(skipped) < len(batch.spans):
             self._spool.put(tx, kept, skipped)
 
         def tally() -> None:
-            self._stored.inc(len(batch.nodes) - len(skipped))
+            self._stored.inc(len(batch.spans) - len(skipped))
             if skipped:
                 self._resent.inc(len(count.resent))
                 self._rejected.inc(len(batch.invalid))
 
         tx.after_commit.append(tally)
-        receipts = []
+        results = []
         for start, end in pairwise([0, *batch.ends]):
-            receipts.append(receipt := Receipt())
+            results.append(result := IngestResult())
             if count.warnings:
-                receipt.warnings.update(filter(None, map(count.warnings.get, batch.trace_ids[start:end])))
+                result.warnings.update(filter(None, map(count.warnings.get, batch.trace_ids[start:end])))
             for position in range(start, end) if batch.invalid or kills else ():
                 if position in batch.invalid:
-                    receipt.rejected += 1
-                    receipt.why = receipt.why or batch.invalid[position]
-                elif (run_id := count.run_of(batch.trace_ids[position], batch.nodes[position].id)) in kills:
-                    receipt.kills[run_id] = kills[run_id]
-        return receipts
+                    result.rejected += 1
+                    result.why = result.why or batch.invalid[position]
+                elif (run_id := count.run_of(batch.trace_ids[position], batch.spans[position].id)) in kills:
+                    result.kills[run_id] = kills[run_id]
+        return results
 
-    def weigh_again(self, stage: Stage) -> bool:
-        """Count afresh the spans that waited for a guarded call to leave this stage. Returns whether there were any."""
+    def weigh_again(self, status: HoldStatus) -> bool:
+        """Count afresh the spans that waited for a guarded call to leave this status. Returns whether any did."""
 
         def weigh(tx: Tx, keys: list[bytes]) -> None:
             tx.lock(Lock.TRACES)
-            tx.rows_in("DELETE FROM guesses WHERE id IN ({}) RETURNING stage", keys)
-            self._ledger.observe(tx, Count(tx, self._traces, self._ledger.policy.prices, Batch(), keys).activities)
+            tx.rows_in("DELETE FROM guesses WHERE id IN ({}) RETURNING status", keys)
+            self._ledger.observe(tx, Count(tx, self._traces, self._ledger.policy.prices, SpanBatch(), keys).activities)
 
         def give_up(key: bytes, tx: Tx) -> None:
             tx.execute("DELETE FROM guesses WHERE id = ?", (key,))
 
-        keys = self._db.read(lambda tx: guarded.outdated_guesses(tx, stage, sweeping.SLICE))
+        keys = self._db.read(lambda tx: guarded.outdated_guesses(tx, status, sweeping.SLICE))
         sweeping.isolating(self._db, "guesses", keys, weigh, give_up)
         return bool(keys)
 

@@ -29,8 +29,10 @@ SCHEMA = Schema(
         CREATE INDEX meter_streams_kept ON meter_streams (keep_until_ns)
         """,
         """
-        CREATE TABLE guesses (id {blob} PRIMARY KEY, hold_id TEXT NOT NULL, stage BIGINT NOT NULL);
-        CREATE INDEX guesses_by_stage ON guesses (stage, hold_id)
+        CREATE TABLE guesses (id {blob} PRIMARY KEY, hold_id TEXT NOT NULL, status BIGINT NOT NULL);
+        CREATE INDEX guesses_by_status ON guesses (status, hold_id);
+        ALTER TABLE trace_pages RENAME COLUMN nodes TO spans;
+        ALTER TABLE meter_streams RENAME TO metric_streams
         """,
     ),
 )

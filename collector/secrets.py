@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from killcord.collector.dialects.batch import NO_MESSAGE
-from killcord.collector.dialects.model import Node
+from killcord.collector.dialects.model import TraceSpan
 from killcord.collector.dialects.spellings import SPELLINGS
 from killcord.collector.otlp.decoding import LenientRequest
 from killcord.protocol.redaction import redact, stored_error
@@ -32,13 +32,13 @@ def redact_request(request: bytes, positions: Collection[int]) -> bytes:
     return redacted
 
 
-def redact_nodes(nodes: Iterable[Node], drop_content: bool) -> None:
+def redact_errors(spans: Iterable[TraceSpan], drop_content: bool) -> None:
     """The same for the errors that the ledger takes from spans."""
-    for node in nodes:
-        if node.error and node.error != NO_MESSAGE:
-            node.error = stored_error(node.error, drop_content)
-        if node.report and (error := node.report.get(_DEAD_LETTER_ERROR)):
-            node.report[_DEAD_LETTER_ERROR] = stored_error(error, drop_content)
+    for span in spans:
+        if span.error and span.error != NO_MESSAGE:
+            span.error = stored_error(span.error, drop_content)
+        if span.report and (error := span.report.get(_DEAD_LETTER_ERROR)):
+            span.report[_DEAD_LETTER_ERROR] = stored_error(error, drop_content)
 
 
 def _redact_pairs(pairs: Any) -> None:

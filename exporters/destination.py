@@ -18,7 +18,7 @@ LONGEST_RETRY_AFTER = 300 * SECOND
 _REPLY_BYTES = 64 * 1024
 
 
-class Answer(NamedTuple):
+class PostResult(NamedTuple):
     status: int | None
     """None when there was no reply."""
     problem: str
@@ -68,21 +68,21 @@ class Destination:
     def paused(self) -> bool:
         return 0 <= self._clock() - self._paused_at < self._pause
 
-    def post(self, body: bytes, headers: Mapping[str, str]) -> Answer:
+    def post(self, body: bytes, headers: Mapping[str, str]) -> PostResult:
         """Redirects are not followed: the body and its credentials go only where the operator said."""
         try:
             with self._session.post(
                 self._url, body, headers=headers, timeout=TIMEOUT_SECONDS, allow_redirects=False, stream=True
             ) as reply:
                 wait = reply.headers.get("Retry-After", "")
-                answer = Answer(
+                answer = PostResult(
                     reply.status_code,
                     f"answered {reply.status_code}",
                     int(wait[:9]) * SECOND if wait.isdecimal() else 0,
                     next(reply.iter_content(_REPLY_BYTES), b""),
                 )
         except requests.RequestException as error:
-            answer = Answer(None, f"did not answer ({type(error).__name__})")
+            answer = PostResult(None, f"did not answer ({type(error).__name__})")
         if answer.ok:
             self._failures = 0
         elif self._logged_at is None or abs(self._clock() - self._logged_at) >= 60 * SECOND:
@@ -90,7 +90,7 @@ class Destination:
             log.warning("The %s %s.", self._name, answer.problem)
         return answer
 
-    def pause(self, answer: Answer) -> None:
+    def pause(self, answer: PostResult) -> None:
         self._paused_at = self._clock()
         self._pause = max(backoff(self._failures, LONGEST_PAUSE), min(answer.retry_after_ns, LONGEST_RETRY_AFTER))
         self._failures += 1

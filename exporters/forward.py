@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from killcord.exporters.destination import Destination
-from killcord.exporters.forward_queue import Batch, Entry, ForwardQueue
+from killcord.exporters.forward_queue import ForwardBatch, ForwardQueue, QueuedFile
 from killcord.storage.database import Clock
 from killcord.storage.queues.batches import chunks
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUE_BYTES = 2**30
 BATCH_BYTES = 2**20
-_TURN_SECONDS = 1
+_ROUND_SECONDS = 1
 _HEADERS = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip"}
 _TOO_LARGE = 413
 _REFUSED = (400, _TOO_LARGE, 422)
@@ -69,21 +69,21 @@ class Forwarder:
 
     def _keep(self, requests: list[bytes]) -> None:
         try:
-            self._dropped.inc(self._queue.add(Batch.of(requests)))
+            self._dropped.inc(self._queue.add(ForwardBatch.of(requests)))
         except OSError as error:
             self._dropped.inc(len(requests))
             log.error("Spans could not be queued for forwarding: %s", error)
 
     def send(self) -> bool:
         """Send what waits, for about a second at most, and return whether more can go. Call it from one thread."""
-        end = time.monotonic() + _TURN_SECONDS
+        end = time.monotonic() + _ROUND_SECONDS
         while not self._destination.paused and (entry := self._queue.first()):
             if time.monotonic() > end:
                 return True
             self._send(entry)
         return False
 
-    def _send(self, entry: Entry) -> None:
+    def _send(self, entry: QueuedFile) -> None:
         try:
             batch = self._queue.read(entry)
         except (FileNotFoundError, msgspec.DecodeError):
@@ -121,7 +121,7 @@ def _partly_refused(reply: bytes) -> bool:
         return False
 
 
-def _halves(batch: Batch, *, within_request: bool) -> list[list[bytes]]:
+def _halves(batch: ForwardBatch, *, within_request: bool) -> list[list[bytes]]:
     """Nothing when the batch cannot be divided."""
     try:
         requests = batch.requests()

@@ -19,7 +19,7 @@ _BLOCK = 4096
 _NAME = re.compile(r"([0-9]{20})-([1-9][0-9]*)\.batch")
 
 
-class Batch(msgspec.Struct, array_like=True):
+class ForwardBatch(msgspec.Struct, array_like=True):
     """Protobuf messages merge when joined, so the requests of a batch are also one request."""
 
     sizes: list[int]
@@ -34,7 +34,7 @@ class Batch(msgspec.Struct, array_like=True):
         return [joined[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0))]
 
 
-class Entry(NamedTuple):
+class QueuedFile(NamedTuple):
     number: int
     requests: int
 
@@ -54,14 +54,14 @@ class ForwardQueue:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes = {
-            Entry(*map(int, name.groups())): _on_disk(path.stat().st_size)
+            QueuedFile(*map(int, name.groups())): _on_disk(path.stat().st_size)
             for path in sorted(folder.iterdir())
             if (name := _NAME.fullmatch(path.name)) and path.is_file()
         }
         self._last = max((entry.number for entry in self._sizes), default=0)
         self.bytes = sum(self._sizes.values())
 
-    def add(self, batch: Batch) -> int:
+    def add(self, batch: ForwardBatch) -> int:
         """Keep the batch, and return how many requests were dropped, oldest first, for lack of room."""
         content = msgspec.msgpack.encode(batch)
         size = _on_disk(len(content))
@@ -73,7 +73,7 @@ class ForwardQueue:
             dropped += oldest.requests if self.remove(oldest) else 0
         with self._lock:
             self._last += 1
-            entry = Entry(self._last, len(batch.sizes))
+            entry = QueuedFile(self._last, len(batch.sizes))
         draft = self._folder / f"{entry.number}.draft"
         try:
             with draft.open("wb") as file:
@@ -88,19 +88,19 @@ class ForwardQueue:
             self.bytes += size
         return dropped
 
-    def first(self) -> Entry | None:
+    def first(self) -> QueuedFile | None:
         with self._lock:
             return next(iter(self._sizes), None)
 
-    def read(self, entry: Entry) -> Batch:
-        return msgspec.msgpack.decode((self._folder / entry.name).read_bytes(), type=Batch)
+    def read(self, entry: QueuedFile) -> ForwardBatch:
+        return msgspec.msgpack.decode((self._folder / entry.name).read_bytes(), type=ForwardBatch)
 
-    def send_to_back(self, entry: Entry) -> None:
+    def send_to_back(self, entry: QueuedFile) -> None:
         with self._lock:
             if entry in self._sizes:
                 self._sizes[entry] = self._sizes.pop(entry)
 
-    def remove(self, entry: Entry) -> bool:
+    def remove(self, entry: QueuedFile) -> bool:
         """False if it had already gone."""
         _delete(self._folder / entry.name)
         with self._lock:

@@ -18,7 +18,7 @@ KEPT_WITHOUT_WEBHOOK = HOUR
 """Long enough that a restart which forgot the option loses nothing."""
 LONGEST_WAIT = 10 * MINUTE
 _BATCH = 500
-_TURN_SECONDS = 1
+_ROUND_SECONDS = 1
 
 
 def _signing_key(secret: str) -> bytes:
@@ -69,7 +69,7 @@ class Webhook:
     def _send(self, destination: Destination) -> bool:
         self._forget_accepted()
         due = self._db.read(lambda tx: events.due(tx, _BATCH))
-        end = time.monotonic() + _TURN_SECONDS
+        end = time.monotonic() + _ROUND_SECONDS
         try:
             for event in due:
                 if time.monotonic() > end:

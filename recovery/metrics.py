@@ -9,7 +9,7 @@ from typing import NamedTuple
 from killcord.storage.database import SECOND, Tx
 
 
-class Measure(NamedTuple):
+class CounterSpec(NamedTuple):
     name: str
     labels: tuple[str, ...]
     help: str
@@ -18,23 +18,25 @@ class Measure(NamedTuple):
 _OF_OPERATION = ("service", "operation")
 _OF_DEPLOY = ("service", "version")
 
-OPERATIONS = Measure("operations", _OF_OPERATION, "Operations, each counted once however many attempts it takes.")
-ATTEMPTS = Measure(
+OPERATIONS = CounterSpec("operations", _OF_OPERATION, "Operations, each counted once however many attempts it takes.")
+ATTEMPTS = CounterSpec(
     "operation_attempts",
     (*_OF_OPERATION, "outcome"),
     "Attempts, by what was known when each ended: confirmed, rejected, retryable or unknown.",
 )
-DUPLICATES = Measure("duplicate_side_effects", _OF_OPERATION, "Receipts beyond the first for one operation.")
-PREVENTED = Measure("duplicates_prevented", _OF_OPERATION, "Repeats and retries that an earlier receipt answered.")
-COMPENSATIONS = Measure("compensations", _OF_OPERATION, "Operations that set out to undo another.")
-COMPENSATED = Measure("compensations_confirmed", _OF_OPERATION, "Compensations that have a receipt.")
-DEAD_LETTERS = Measure("dead_letters", (*_OF_DEPLOY, "reason"), "Dead letters. One run can have several.")
-DEAD_LETTERED_RUNS = Measure(
+DUPLICATES = CounterSpec("duplicate_side_effects", _OF_OPERATION, "Receipts beyond the first for one operation.")
+PREVENTED = CounterSpec("duplicates_prevented", _OF_OPERATION, "Repeats and retries that an earlier receipt answered.")
+COMPENSATIONS = CounterSpec("compensations", _OF_OPERATION, "Operations that set out to undo another.")
+COMPENSATED = CounterSpec("compensations_confirmed", _OF_OPERATION, "Compensations that have a receipt.")
+DEAD_LETTERS = CounterSpec("dead_letters", (*_OF_DEPLOY, "reason"), "Dead letters. One run can have several.")
+DEAD_LETTERED_RUNS = CounterSpec(
     "dead_lettered_runs", (*_OF_DEPLOY, "reason"), "Runs with a dead letter, each counted once, under its first reason."
 )
-VERIFIED_RUNS = Measure("verified_runs", _OF_DEPLOY, "Runs whose latest check of outside state passed.")
-DEGRADED_RUNS = Measure("degraded_runs", _OF_DEPLOY, "Runs in which a stage gave a lesser result instead of failing.")
-DROPPED_REPORTS = Measure(
+VERIFIED_RUNS = CounterSpec("verified_runs", _OF_DEPLOY, "Runs whose latest check of outside state passed.")
+DEGRADED_RUNS = CounterSpec(
+    "degraded_runs", _OF_DEPLOY, "Runs in which a stage gave a lesser result instead of failing."
+)
+DROPPED_REPORTS = CounterSpec(
     "dropped_reports", ("service",), "Spans left out of an operation that already had the most attempts allowed."
 )
 
@@ -55,8 +57,10 @@ COUNTERS = (
 
 RECOVERY_BUCKETS = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 1800, 3600, 14_400, 86_400, 604_800)
 """The upper bounds of `killcord_recovery_seconds`, which the next two counters make up. `person` is true or false."""
-RECOVERIES = Measure("recoveries", ("service", "person", "le"), "Recoveries in this bucket alone, not those below it.")
-RECOVERY_NS = Measure("recovery_ns", ("service", "person"), "From the first failure or unknown to settlement.")
+RECOVERIES = CounterSpec(
+    "recoveries", ("service", "person", "le"), "Recoveries in this bucket alone, not those below it."
+)
+RECOVERY_NS = CounterSpec("recovery_ns", ("service", "person"), "From the first failure or unknown to settlement.")
 
 
 def bucket(duration_ns: int) -> str:
@@ -65,7 +69,7 @@ def bucket(duration_ns: int) -> str:
 
 
 @dataclass(frozen=True)
-class Gauges:
+class RecoveryGauges:
     """Each is by service, and leaves out the services that have none."""
 
     open_dead_letters: dict[str, int]
@@ -75,11 +79,11 @@ class Gauges:
     pending_approvals: dict[str, int]
 
 
-def gauges(tx: Tx) -> Gauges:
+def gauges(tx: Tx) -> RecoveryGauges:
     unknown = tx.rows(
         "SELECT service, COUNT(*), MIN(unknown_ns) FROM operations WHERE unknown_ns IS NOT NULL GROUP BY service"
     )
-    return Gauges(
+    return RecoveryGauges(
         dict(tx.rows("SELECT service, COUNT(*) FROM dead_letters WHERE is_open = 1 GROUP BY service")),
         {service: count for service, count, _ in unknown},
         {service: max(tx.now - since, 0) / SECOND for service, _, since in unknown},

@@ -66,14 +66,14 @@ def note_check(tx: Tx, before: RunResult, passed: bool, at_ns: int) -> None:
         change(tx, before, replace(before, verified=passed, checked_ns=at_ns))
 
 
-def verify(tx: Tx, run: RunStatus, request: recovery_api.Verify) -> recovery_api.Answer:
+def verify(tx: Tx, run: RunStatus, request: recovery_api.Verify) -> recovery_api.RecoveryReply:
     if kill := kill_for(run, request.agents):
-        return recovery_api.Answer(kill=kill)
+        return recovery_api.RecoveryReply(kill=kill)
     result = touch(tx, run.id, run.service, run.version)
     if conflict := stale(result, request):
-        return recovery_api.Answer(conflict=conflict)
+        return recovery_api.RecoveryReply(conflict=conflict)
     if recovery_api.REPLAY_TAG in run.tags:
-        return recovery_api.Answer(plan=result.plan)
+        return recovery_api.RecoveryReply(plan=result.plan)
     at_ns = max(tx.now, (result.checked_ns or 0) + 1)
     note_check(tx, result, request.passed, at_ns)
     if request.passed:
@@ -81,4 +81,4 @@ def verify(tx: Tx, run: RunStatus, request: recovery_api.Verify) -> recovery_api
     elif not filing.open_of(tx, run.id, "verification"):
         letter_id, error = digest(run.id, "verification", at_ns), request.error or "The check returned False."
         filing.file(tx, filing.draft(tx, run, letter_id, "verification", "verification_failed", request.agent, error))
-    return recovery_api.Answer(plan=result.plan)
+    return recovery_api.RecoveryReply(plan=result.plan)

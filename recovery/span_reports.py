@@ -7,7 +7,7 @@ from killcord.recovery import metrics, results
 from killcord.recovery.dead_letters import filing
 from killcord.recovery.ids import digest
 from killcord.recovery.operations import evidence
-from killcord.recovery.operations.model import MAX_ENTRIES, MAX_ERROR, Entry, Operation, Origin
+from killcord.recovery.operations.model import MAX_ENTRIES, MAX_ERROR, Entry, Origin, StoredOperation
 from killcord.recovery.operations.store import Operations
 from killcord.recovery.records import DeadLetter
 from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, VERIFIED, Report
@@ -39,7 +39,7 @@ def _operation_id(report: Report) -> str:
     return given if len(given) <= _MAX_LABEL else given[: _MAX_LABEL - 32] + digest(given)
 
 
-def _enter(tx: Tx, operation: Operation, report: Report) -> None:
+def _enter(tx: Tx, operation: StoredOperation, report: Report) -> None:
     entry = _entry(tx.now, report)
     earlier = operation.entries.get(entry.id)
     if earlier and earlier.generation is not None:

@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 
 from killcord.recovery.operations import store
-from killcord.recovery.operations.model import Operation
+from killcord.recovery.operations.model import StoredOperation
 from killcord.recovery.operations.store import Operations
 from killcord.storage.cleanup.sweeping import sweep
 from killcord.storage.database import DAY, Database, Lock, Tx
@@ -71,7 +71,7 @@ def _review_operations(tx: Tx, ids: list[str]) -> None:
             _retire(tx, operation)
 
 
-def _retire(tx: Tx, operation: Operation) -> None:
+def _retire(tx: Tx, operation: StoredOperation) -> None:
     """Keep the receipt of one of the shim's operations for good: to forget it would let its effect happen again."""
     runs = [
         run_id for (run_id,) in tx.rows("SELECT run_id FROM run_operations WHERE operation_id = ?", (operation.id,))

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from killcord.recovery import metrics
-from killcord.recovery.metrics import Measure
+from killcord.recovery.metrics import CounterSpec
 from killcord.recovery.records import AttemptRecord, DeadLetter, OperationRecord, RunResult
 from killcord.storage.database import Tx
 from killcord.storage.queues.outbox import Record
 
 R = TypeVar("R", bound=Record)
-Shares = list[tuple[Measure, tuple[str | None, ...], int]]
+Shares = list[tuple[CounterSpec, tuple[str | None, ...], int]]
 
 
 def recount(tx: Tx, before: R | None, after: R | None) -> None:

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from killcord.budgets import schema as budgets_schema
 from killcord.budgets.ledger import sweep
-from killcord.budgets.ledger.holds import Stage
+from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.rules import Ledger
 from killcord.collector import schema as collector_schema
 from killcord.collector.ingest import Ingest
@@ -49,7 +49,7 @@ SCHEMAS = (
 )
 
 
-class Sidecar:
+class Assembly:
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self.settings = settings
         self.folder = DataFolder(settings.data)
@@ -88,8 +88,8 @@ class Sidecar:
         self.jobs = jobs = Jobs(registry)
         jobs.every(0.05, "deadlines", *map(self._leading, self.ledger.sweeps(db)))
         jobs.every(0.5, "recovery", *map(self._leading, recovery_sweep.steps(db)))
-        jobs.every(0.2, "counting", self._leading(partial(ingest.weigh_again, Stage.HELD)))
-        corrected = self._leading(partial(ingest.weigh_again, Stage.ESTIMATED))
+        jobs.every(0.2, "counting", self._leading(partial(ingest.weigh_again, HoldStatus.HELD)))
+        corrected = self._leading(partial(ingest.weigh_again, HoldStatus.ESTIMATED))
         jobs.every(5, "expiry", corrected, *map(self._leading, expiry.steps(db, jobs.breathe)))
         jobs.every(0.25, "ledger", db.maintain)
         jobs.every(0.5, "policy", policy.check)

@@ -20,7 +20,7 @@ from killcord.budgets.policy.prices import load_listings
 from killcord.collector.otlp import grpc
 from killcord.sidecar.api.access import is_loopback
 from killcord.sidecar.api.app import create_app
-from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.cli.output import PrintableFormatter, printable
 from killcord.sidecar.settings import Settings
 
@@ -37,7 +37,7 @@ def serve(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("killcord").setLevel(os.environ.get("KILLCORD_LOG", "INFO").upper())
     try:
-        sidecar = Sidecar(settings)
+        sidecar = Assembly(settings)
     except ValueError as error:
         raise CannotStart(str(error)) from error
     try:
@@ -65,7 +65,7 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def _serve(sidecar: Sidecar) -> None:
+async def _serve(sidecar: Assembly) -> None:
     settings = sidecar.settings
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     try:
@@ -122,7 +122,7 @@ def _warm_up() -> None:
     sys.setswitchinterval(0.0005)
 
 
-def _greeting(sidecar: Sidecar, url: str, grpc_address: str) -> str:
+def _greeting(sidecar: Assembly, url: str, grpc_address: str) -> str:
     settings, budgets = sidecar.settings, len(sidecar.ledger.policy.budgets)
     # A deployed sidecar's log is read by more people than may operate it.
     private = sys.stdout.isatty() or not (settings.agent_token or settings.operator_token)

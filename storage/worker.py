@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 20
 
 
-class Worker:
+class WorkerProcess:
     """For one thread at a time."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from killcord.budgets import records
 from killcord.budgets import schema as budgets_schema
-from killcord.budgets.ledger.holds import Stage
+from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.policy.file import parse_policy
 from killcord.budgets.rules import Ledger
 from killcord.collector import schema as collector_schema
@@ -91,7 +91,7 @@ class Bench:
         )
 
     def sweep(self):
-        finish(*self.ledger.sweeps(self.db), *(partial(self.ingest.weigh_again, stage) for stage in Stage))
+        finish(*self.ledger.sweeps(self.db), *(partial(self.ingest.weigh_again, stage) for stage in HoldStatus))
 
     def expire(self):
         finish(*expiry.steps(self.db, lambda: True))
@@ -107,7 +107,7 @@ class Bench:
         )
 
     def calls(self):
-        return self._history(records.CALLS, records.Call)
+        return self._history(records.CALLS, records.CallRecord)
 
     def runs(self):
         return self._history(records.RUNS, records.RunRecord)

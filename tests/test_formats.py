@@ -12,7 +12,7 @@ import pytest
 
 import killcord
 from killcord.sidecar.api.app import create_app
-from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
 from tests.otlp import CAPTURES, capture
 from tests.support import FakeClock
@@ -25,7 +25,7 @@ TABLES = ("spans", "calls", "runs", "operations", "attempts", "dead_letters", "a
 def opened(tmp_path):
     data = shutil.copytree(Path(__file__).parent / "data/format-1", tmp_path / "data")
     (policy := tmp_path / "policy.yaml").write_text("budgets: [{name: cap, per: tenant, limits: {steps: 10}}]")
-    sidecar = Sidecar(Settings(data, policy, operator_token="operator"), FakeClock(KILLED_AT))
+    sidecar = Assembly(Settings(data, policy, operator_token="operator"), FakeClock(KILLED_AT))
     transport, headers = httpx.ASGITransport(create_app(sidecar)), {"Authorization": "Bearer operator"}
     client = httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers)
     with asyncio.Runner() as runner:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from killcord.budgets.backtest.in_memory import scratch_database
+from killcord.budgets.backtest.in_memory import in_memory_database
 from killcord.budgets.ledger import bounds
-from killcord.budgets.ledger.accounts import Run, SharedAccount
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.ledger.accounts import SharedAccount, StoredRun
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, describe
 from killcord.budgets.policy.model import Policy
 from killcord.storage.database import Tx
@@ -48,21 +48,21 @@ def prices(policy: Policy) -> list[Row]:
     ]
 
 
-def limits(policy: Policy, run: Run, agent: str | None) -> list[Row]:
+def limits(policy: Policy, run: StoredRun, agent: str | None) -> list[Row]:
     """Every bound that the ledger would put on this run, and on this agent in it, before code tightens any."""
     agents = [agent] if agent else []
     by_scope: dict[str, list[bounds.Bound]] = {}
 
     def look(tx: Tx) -> None:
-        books = Books(tx, policy, lock=False)
-        for bound in books.bounds(run, agents, books.shared(run, agents, tx.now)):
+        unit = UnitOfWork(tx, policy, lock=False)
+        for bound in unit.bounds(run, agents, unit.shared(run, agents, tx.now)):
             account = bound.account
             scope = (
                 account.scope if isinstance(account, SharedAccount) else f"agent {agent!r}" if bound.agent else "run"
             )
             by_scope.setdefault(scope, []).append(bound)
 
-    with scratch_database() as db:
+    with in_memory_database() as db:
         db.transact(look)
     rows = []
     for scope, together in by_scope.items():

@@ -13,7 +13,7 @@ from killcord.storage.sqlite import Sqlite
 
 
 @contextmanager
-def scratch_database() -> Iterator[Database]:
+def in_memory_database() -> Iterator[Database]:
     """Only `transact` sees its tables, as each connection has a memory of its own."""
     with closing(Sqlite(Path(":memory:"))) as db:
         migrate(db, storage_schema.SCHEMA, archive.SCHEMA, schema.SCHEMA)

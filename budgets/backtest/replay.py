@@ -1,4 +1,4 @@
-"""What a policy would have done to past runs. It has no rules of its own: a scratch ledger makes every decision.
+"""What a policy would have done to past runs. It has no rules of its own: a ledger in memory makes every decision.
 
 Asking about each call is slow, and most calls are nowhere near a limit. So a stretch of history is first tried as
 one batch. Use only grows, so a run that the whole batch leaves alone was never over within it, and nor was any account
@@ -13,13 +13,13 @@ from typing import NamedTuple
 import msgspec
 
 from killcord.budgets.backtest import explain
-from killcord.budgets.backtest.in_memory import scratch_database
-from killcord.budgets.ledger.accounts import Run, Spend
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.backtest.in_memory import in_memory_database
+from killcord.budgets.ledger.accounts import Spend, StoredRun
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import NANO, SPEND
 from killcord.budgets.policy.model import BUILT_IN, Policy
 from killcord.budgets.policy.prices import Prices, Rates, Usage
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.budgets.rules import Ledger
 from killcord.budgets.usage.from_spans import Activity
 from killcord.protocol import budget_api
@@ -30,7 +30,7 @@ STRETCH = 2000
 
 class PastRun(msgspec.Struct, gc=False):
     key: str
-    """Its id in the scratch ledger. History can have two runs of one id, if the ledger had forgotten the first."""
+    """Its id in the ledger in memory. History can have two runs of one id, if the ledger had forgotten the first."""
     name: str | None
     service: str | None
     version: str | None
@@ -57,12 +57,12 @@ class PastRun(msgspec.Struct, gc=False):
     ended: bool = False
 
 
-class Event(NamedTuple):
+class PastEvent(NamedTuple):
     """A call when the ledger would have heard of it or, with no call, the moment at which the run's clock stopped."""
 
     at_ns: int
     run: PastRun
-    call: Call | None
+    call: CallRecord | None
     tool_calls: int
     retries: int
 
@@ -77,22 +77,22 @@ def untested(policy: Policy) -> list[tuple[str, str]]:
     ]
 
 
-def replay(policy: Policy, history: Iterable[tuple[int, PastRun, Call | None]], stretch: int = STRETCH) -> None:
+def replay(policy: Policy, history: Iterable[tuple[int, PastRun, CallRecord | None]], stretch: int = STRETCH) -> None:
     """Fill in each run's outcome. `history` is in order of time, with each run's end after its calls of that moment."""
-    with scratch_database() as db:
+    with in_memory_database() as db:
         events, replayer = _events(policy, history), _Replayer(policy)
         while some := list(islice(events, stretch)):
             db.transact(partial(replayer.play, events=some))
 
 
-def _events(policy: Policy, history: Iterable[tuple[int, PastRun, Call | None]]) -> Iterator[Event]:
+def _events(policy: Policy, history: Iterable[tuple[int, PastRun, CallRecord | None]]) -> Iterator[PastEvent]:
     """History has a run's tool calls and retries only as totals, so they are spread evenly over its steps."""
     prices, listed, sets_prices = policy.prices, Prices(), bool(explain.prices(policy))
     changed: dict[tuple[str | None, str | None], Rates | None] = {}
     for at, run, call in history:
         before = run.spent.steps
         if call is None:
-            yield Event(at, run, None, *((0, 0) if run.steps else (run.tool_calls, run.retries)))
+            yield PastEvent(at, run, None, *((0, 0) if run.steps else (run.tool_calls, run.retries)))
             continue
         # Only a price that the policy sets replaces what was charged, which knew of tiers that history does not keep.
         if (model := (call.provider, call.model)) not in changed and sets_prices:
@@ -105,7 +105,7 @@ def _events(policy: Policy, history: Iterable[tuple[int, PastRun, Call | None]])
         run.spent.add(Spend(1, tokens, call.nano_usd or 0))
         steps, after = run.steps or 1, before + 1
         tools = run.tool_calls * after // steps - run.tool_calls * before // steps
-        yield Event(at, run, call, tools, run.retries * after // steps - run.retries * before // steps)
+        yield PastEvent(at, run, call, tools, run.retries * after // steps - run.retries * before // steps)
 
 
 class _Replayer:
@@ -117,7 +117,7 @@ class _Replayer:
         self._fewest_retries = min(each["retries"] for each in limits if "retries" in each)
         self._has_zero = any(0 in each.values() for each in limits)
 
-    def play(self, tx: Tx, events: Sequence[Event]) -> None:
+    def play(self, tx: Tx, events: Sequence[PastEvent]) -> None:
         events = [event for event in events if not _prevented(event)]
         if not events:
             return
@@ -144,25 +144,25 @@ class _Replayer:
             tx.execute(f"DELETE FROM {table}")
         tx.counts.clear()
 
-    def _shadowed(self, tx: Tx, runs: dict[str, PastRun]) -> dict[str, Run]:
-        books = Books(tx, self._ledger.policy, lock=False)
-        books.load(runs if self._shadows else ())
-        return books.runs
+    def _shadowed(self, tx: Tx, runs: dict[str, PastRun]) -> dict[str, StoredRun]:
+        unit = UnitOfWork(tx, self._ledger.policy, lock=False)
+        unit.load(runs if self._shadows else ())
+        return unit.runs
 
-    def _tell(self, tx: Tx, event: Event) -> None:
+    def _tell(self, tx: Tx, event: PastEvent) -> None:
         """A call known from its span has been made, and the kill comes after it."""
         tx.now = event.at_ns
         if kill := self._ledger.observe(tx, _activities([event])).get(event.run.key):
             _note(event.run, kill.to_wire(), tx.now)
 
-    def _ask(self, tx: Tx, event: Event) -> None:
+    def _ask(self, tx: Tx, event: PastEvent) -> None:
         """A guarded run is stopped at its deadline, and is refused the call that would put it over."""
         at, run, call, tool_calls, retries = event
         ledger, key = self._ledger, run.key
         opening, ending = budget_api.OpenRun(id=key, name=run.name or key), budget_api.EndRun(run_id=key)
         if not run.opened:
             tx.now, run.opened = run.started_ns + run.timed_ns, True
-            ledger.observe(tx, _activities([Event(tx.now, run, None, 0, 0)]))
+            ledger.observe(tx, _activities([PastEvent(tx.now, run, None, 0, 0)]))
             self._heed(tx, run, ledger.open_run(tx, opening))
             if at > run.started_ns + run.elapsed_ns:
                 run.ended = True
@@ -186,7 +186,7 @@ class _Replayer:
             run.ended = True
             self._heed(tx, run, ledger.end_run(tx, ending))
 
-    def _make(self, tx: Tx, run: PastRun, call: Call) -> None:
+    def _make(self, tx: Tx, run: PastRun, call: CallRecord) -> None:
         usage = budget_api.TokenUsage(input_tokens=call.input_tokens or 0, output_tokens=call.output_tokens or 0)
         same = {"id": next(self._ids), "run_id": run.key, "usd": min((call.nano_usd or 0) / NANO, 10**9)}
         needs = {"input_tokens": usage.input_tokens, "max_output_tokens": usage.output_tokens}
@@ -212,7 +212,7 @@ def _note(run: PastRun, kill: budget_api.Kill, now: int) -> None:
         run.kill, run.stopped_ns = kill, now
 
 
-def _prevented(event: Event) -> bool:
+def _prevented(event: PastEvent) -> bool:
     """Whether it would not have happened, and if so count it as saved. A call in flight at the kill is still paid."""
     run, call = event.run, event.call
     if run.stopped_ns is None or (call and not call.guarded and call.started_ns < run.stopped_ns):
@@ -222,11 +222,11 @@ def _prevented(event: Event) -> bool:
     return True
 
 
-def _save(run: PastRun, call: Call) -> None:
+def _save(run: PastRun, call: CallRecord) -> None:
     run.saved.add(Spend(1, (call.input_tokens or 0) + (call.output_tokens or 0), call.nano_usd or 0))
 
 
-def _activities(events: Iterable[Event]) -> dict[str, Activity]:
+def _activities(events: Iterable[PastEvent]) -> dict[str, Activity]:
     found: dict[str, Activity] = {}
     for at, run, call, tool_calls, _ in events:
         if (activity := found.get(run.key)) is None:

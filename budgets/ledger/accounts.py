@@ -31,7 +31,7 @@ class Spend(msgspec.Struct, array_like=True, gc=False):
             self.steps, self.tokens, self.usd = max(self.steps, 0), max(self.tokens, 0), min(max(self.usd, 0), _MOST)
 
 
-class Kill(msgspec.Struct, array_like=True, gc=False):
+class StoredKill(msgspec.Struct, array_like=True, gc=False):
     reason: budget_api.Reason
     message: str
     budget: str
@@ -79,14 +79,14 @@ class SharedAccount(Account):
     ends_ns: int = 0
 
 
-class Meter(Account):
+class RunAccount(Account):
     """The account of a run, or of an agent in one."""
 
     limits: Limits = {}
     """Those set in code."""
     guarded: bool = False
     """A shim asks before it spends, and the sidecar's clock times it."""
-    kill: Kill | None = None
+    kill: StoredKill | None = None
     elapsed_ns: int = 0
     running_since_ns: int | None = None
     entries: list[str] = []
@@ -127,7 +127,7 @@ class Meter(Account):
             self.streaks[kind] = (fingerprint, self.streak(kind, fingerprint))
 
 
-class Run(msgspec.Struct, array_like=True, gc=False):
+class StoredRun(msgspec.Struct, array_like=True, gc=False):
     id: str
     received_ns: int
     active_ns: int
@@ -138,8 +138,8 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     tags: dict[str, str] = {}
     trace_id: str | None = None
     resumable: bool = False
-    meter: Meter = msgspec.field(default_factory=Meter)
-    agents: dict[str, Meter] = {}
+    account: RunAccount = msgspec.field(default_factory=RunAccount)
+    agents: dict[str, RunAccount] = {}
     hours: dict[str, dict[int, Spend]] = {}
     """Spend by agents (joined by NUL) and hour, so that a tag that arrives late can bring it to a shared account."""
     unreported_calls: int = 0
@@ -156,7 +156,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     """Running only because a call came after its end, so no further end may come."""
     error: str | None = None
     error_agent: str | None = None
-    shadow_kills: list[Kill] = []
+    shadow_kills: list[StoredKill] = []
     released: bool = False
     """A person has dealt with its kill, so it may be forgotten."""
     counted: tuple[str, str, str] | None = None
@@ -173,7 +173,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def state(self) -> str:
-        if self.meter.kill:
+        if self.account.kill:
             return "killed"
         return "running" if self.running or not self.outcome else self.outcome
 
@@ -191,26 +191,26 @@ class Run(msgspec.Struct, array_like=True, gc=False):
             for hour, spend in hours.items():
                 yield path.split("\0") if path else [], hour * HOUR, spend
 
-    def agent(self, name: str) -> Meter:
-        if (meter := self.agents.get(name)) is None:
-            meter = self.agents[name] = Meter()
-        return meter
+    def agent(self, name: str) -> RunAccount:
+        if (account := self.agents.get(name)) is None:
+            account = self.agents[name] = RunAccount()
+        return account
 
-    def meters(self, agents: list[str]) -> list[Meter]:
+    def accounts(self, agents: list[str]) -> list[RunAccount]:
         """The run's own and each named agent's, once even if an agent is inside itself."""
-        return [self.meter, *map(self.agent, dict.fromkeys(agents))]
+        return [self.account, *map(self.agent, dict.fromkeys(agents))]
 
-    def kill_for(self, agents: list[str]) -> Kill | None:
-        return next((meter.kill for meter in self.meters(agents) if meter.kill), None)
+    def kill_for(self, agents: list[str]) -> StoredKill | None:
+        return next((account.kill for account in self.accounts(agents) if account.kill), None)
 
     def finish(self, at: int, outcome: str) -> None:
         self.running, self.straggling, self.ended_ns, self.outcome = False, False, at, outcome
-        for meter in (self.meter, *self.agents.values()):
-            meter.stop_clock(at)
-            meter.entries = []
+        for account in (self.account, *self.agents.values()):
+            account.stop_clock(at)
+            account.entries = []
 
     def record(self, *, deleted: bool = False) -> RunRecord:
-        meter, kill = self.meter, self.meter.kill
+        account, kill = self.account, self.account.kill
         timely = self.received_ns < self.last_span_ns + RESEND_WINDOW
         return RunRecord(
             id=self.id,
@@ -221,16 +221,16 @@ class Run(msgspec.Struct, array_like=True, gc=False):
             version=self.version,
             tags=self.tags,
             trace_id=self.trace_id,
-            guarded=meter.guarded,
+            guarded=account.guarded,
             state=self.state,
             started_ns=self.started_ns,
             ended_ns=None if self.running else self.ended_ns,
-            elapsed_ns=meter.reading("seconds", self.active_ns),
-            steps=meter.used.steps,
-            tokens=meter.used.tokens,
-            nano_usd=meter.used.usd,
-            tool_calls=max(meter.tools_asked, meter.tools_seen),
-            retries=meter.retries,
+            elapsed_ns=account.reading("seconds", self.active_ns),
+            steps=account.used.steps,
+            tokens=account.used.tokens,
+            nano_usd=account.used.usd,
+            tool_calls=max(account.tools_asked, account.tools_seen),
+            retries=account.retries,
             unreported_calls=self.unreported_calls,
             estimated_calls=self.estimated_calls,
             unpriced_calls=self.unpriced_calls,
@@ -239,8 +239,8 @@ class Run(msgspec.Struct, array_like=True, gc=False):
             kill_message=kill.message if kill else None,
             shadow_kill_reason=self.shadow_kills[0].reason.value if self.shadow_kills else None,
             error=self.error,
-            may_repeat=self.resumed or not (meter.guarded or self.resumable or (self.rooted and timely)),
+            may_repeat=self.resumed or not (account.guarded or self.resumable or (self.rooted and timely)),
         )
 
 
-decode_run = msgspec.msgpack.Decoder(Run).decode
+decode_run = msgspec.msgpack.Decoder(StoredRun).decode

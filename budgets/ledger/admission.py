@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from killcord.budgets.ledger import holds, status
-from killcord.budgets.ledger.accounts import Meter, Run, Spend
+from killcord.budgets.ledger.accounts import RunAccount, Spend, StoredRun
 from killcord.budgets.ledger.bounds import Bound
-from killcord.budgets.ledger.holds import Hold, Stage
+from killcord.budgets.ledger.holds import Hold, HoldStatus
 from killcord.budgets.ledger.lifecycle import first_time, take_up
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
 from killcord.budgets.policy.prices import Rates, Usage
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.storage.database import SECOND
@@ -66,41 +66,41 @@ class _WorstCase:
         return self.request.max_output_tokens if getattr(self.at(0), dimension) <= left else -1
 
 
-def reserve(books: Books, request: budget_api.Reserve) -> budget_api.Decision:
-    now, agents = books.now, request.agents
-    run, by = books.run(request.run_id), agents[-1] if agents else None
-    take_up(books, run, agents)
-    shared = books.shared(run, agents, now)
-    bounds = books.bounds(run, agents, shared)
-    if (earlier := holds.get(books.tx, request.id)) and earlier.call.run_id != run.id:
+def reserve(unit: UnitOfWork, request: budget_api.Reserve) -> budget_api.Decision:
+    now, agents = unit.now, request.agents
+    run, by = unit.run(request.run_id), agents[-1] if agents else None
+    take_up(unit, run, agents)
+    shared = unit.shared(run, agents, now)
+    bounds = unit.bounds(run, agents, shared)
+    if (earlier := holds.get(unit.tx, request.id)) and earlier.call.run_id != run.id:
         raise Conflict(
             f"Call id {request.id!r} belongs to another run. Give each call an id of its own, such as a UUID."
         )
-    books.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
+    unit.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
     if not (earlier or run.kill_for(agents)):
-        _demand(books, run, bounds, by, "request", request.fingerprint, "retries" if request.retry else None)
+        _demand(unit, run, bounds, by, "request", request.fingerprint, "retries" if request.retry else None)
     if earlier or run.kill_for(agents):
-        books.save(record=False)
+        unit.save(record=False)
         return status.decision(run, agents, bounds, now, output_cap=earlier.output_cap if earlier else None)
 
-    rates = books.policy.prices.rates(request.provider, request.model, None, now, request.service_tier)
+    rates = unit.policy.prices.rates(request.provider, request.model, None, now, request.service_tier)
     worst = _WorstCase.of(request, rates)
     spending = [bound for bound in bounds if bound.dimension in SPEND]
-    cap, capped_by = _fit(books, run, spending, worst, by)
+    cap, capped_by = _fit(unit, run, spending, worst, by)
     if run.kill_for(agents):
-        books.save()
+        unit.save()
         return status.decision(run, agents, bounds, now)
     spend = worst.at(cap)
     for bound in spending:
         needed = getattr(spend, bound.dimension) + getattr(bound.account.held, bound.dimension)
         if needed > bound.left(now) and not bound.shadow:
-            books.save(record=False)
+            unit.save(record=False)
             return Wait(decision="wait", account=bound.shared_id or (bound.outer or run).id + bound.key)
 
     if request.retry:
-        _use_retry(books, run, agents)
-    for meter in run.meters(agents) if request.fingerprint else ():
-        meter.repeat("request", request.fingerprint)
+        _use_retry(unit, run, agents)
+    for account in run.accounts(agents) if request.fingerprint else ():
+        account.repeat("request", request.fingerprint)
     hold = Hold(
         call=_estimate(request, run, spend, rates, now),
         agents=agents,
@@ -112,30 +112,32 @@ def reserve(books: Books, request: budget_api.Reserve) -> budget_api.Decision:
         capped_by=(capped_by.budget, capped_by.dimension, capped_by.key) if capped_by else None,
         outer=run.outer,
     )
-    books.hold(run, hold, 1)
-    holds.put(books.tx, hold, round(request.lease_seconds * SECOND))
-    books.save(record=False)
+    unit.hold(run, hold, 1)
+    holds.put(unit.tx, hold, round(request.lease_seconds * SECOND))
+    unit.save(record=False)
     return status.decision(run, agents, bounds, now, output_cap=hold.output_cap)
 
 
-def _fit(books: Books, run: Run, spending: list[Bound], worst: _WorstCase, by: str | None) -> tuple[int, Bound | None]:
+def _fit(
+    unit: UnitOfWork, run: StoredRun, spending: list[Bound], worst: _WorstCase, by: str | None
+) -> tuple[int, Bound | None]:
     """The output cap that fits what is unspent, and the bound that lowered it. Kills if no usable cap fits."""
     request = worst.request
     cap, capped_by = request.max_output_tokens, None
     least = cap if request.min_output_tokens is None else min(request.min_output_tokens, cap)
     for bound in spending:
         # A limit of 0 refuses even a call that is said to need nothing.
-        fits = worst.largest_cap(bound.dimension, bound.left(books.now)) if bound.limit else -1
+        fits = worst.largest_cap(bound.dimension, bound.left(unit.now)) if bound.limit else -1
         if fits < least:
-            if books.breach(run, bound, by, getattr(worst.at(least), bound.dimension)):
+            if unit.breach(run, bound, by, getattr(worst.at(least), bound.dimension)):
                 break
         elif fits < cap and not bound.shadow:
             cap, capped_by = fits, bound
     return cap, capped_by
 
 
-def _estimate(request: budget_api.Reserve, run: Run, spend: Spend, rates: Rates, now: int) -> Call:
-    return Call(
+def _estimate(request: budget_api.Reserve, run: StoredRun, spend: Spend, rates: Rates, now: int) -> CallRecord:
+    return CallRecord(
         id=request.id,
         received_ns=now,
         deleted=False,
@@ -166,72 +168,82 @@ def _estimate(request: budget_api.Reserve, run: Run, spend: Spend, rates: Rates,
 
 
 def _demand(
-    books: Books, run: Run, bounds: list[Bound], by: str | None, kind: str, fingerprint: str | None, one_of: str | None
+    unit: UnitOfWork,
+    run: StoredRun,
+    bounds: list[Bound],
+    by: str | None,
+    kind: str,
+    fingerprint: str | None,
+    one_of: str | None,
 ) -> None:
     """Kill if one more call with this fingerprint would be a loop, or if there is not one more `one_of` left."""
     for bound in bounds:
         if _refuses(bound, kind, fingerprint, one_of):
-            books.breach(run, bound, by)
+            unit.breach(run, bound, by)
 
 
 def _refuses(bound: Bound, kind: str, fingerprint: str | None, one_of: str | None) -> bool:
-    if not isinstance(meter := bound.account, Meter):
+    if not isinstance(account := bound.account, RunAccount):
         return False
     if bound.dimension == "repeats":
-        return fingerprint is not None and meter.streak(kind, fingerprint) > bound.limit
+        return fingerprint is not None and account.streak(kind, fingerprint) > bound.limit
     if bound.dimension != one_of:
         return False
     # The span of a tool call comes after the asking, so the count that was asked for is the one to add to.
-    return bound.limit <= meter.inner.get(one_of, 0) + (meter.tools_asked if one_of == "tool_calls" else meter.retries)
+    return bound.limit <= account.inner.get(one_of, 0) + (
+        account.tools_asked if one_of == "tool_calls" else account.retries
+    )
 
 
-def _use_retry(books: Books, run: Run, agents: list[str]) -> None:
-    books.draw(run, "retries", 1)
-    for meter in run.meters(agents):
-        meter.retries += 1
+def _use_retry(unit: UnitOfWork, run: StoredRun, agents: list[str]) -> None:
+    unit.draw(run, "retries", 1)
+    for account in run.accounts(agents):
+        account.retries += 1
 
 
-def _use_tool(books: Books, run: Run, agents: list[str], bounds: list[Bound], fingerprint: str | None) -> None:
-    _demand(books, run, bounds, agents[-1] if agents else None, "tool", fingerprint, "tool_calls")
+def _use_tool(
+    unit: UnitOfWork, run: StoredRun, agents: list[str], bounds: list[Bound], fingerprint: str | None
+) -> None:
+    _demand(unit, run, bounds, agents[-1] if agents else None, "tool", fingerprint, "tool_calls")
     if not run.kill_for(agents):
-        books.draw(run, "tool_calls", 1)
-        for meter in run.meters(agents):
-            meter.tools_asked += 1
-            meter.repeat("tool", fingerprint)
+        unit.draw(run, "tool_calls", 1)
+        for account in run.accounts(agents):
+            account.tools_asked += 1
+            account.repeat("tool", fingerprint)
 
 
-def settle(books: Books, request: budget_api.Settle) -> budget_api.Decision:
-    run = books.run(request.run_id)
-    hold = holds.get(books.tx, request.id)
+def settle(unit: UnitOfWork, request: budget_api.Settle) -> budget_api.Decision:
+    run = unit.run(request.run_id)
+    hold = holds.get(unit.tx, request.id)
     if hold is None or hold.call.run_id != run.id:
         raise UnknownCall(request.id)
-    run.active_ns = books.now
-    agents, in_flight = hold.agents, hold.stage is Stage.HELD
+    run.active_ns = unit.now
+    agents, in_flight = hold.agents, hold.status is HoldStatus.HELD
     known = not request.answered or (not request.estimated and (request.usage or request.usd) is not None)
-    changes = in_flight or (hold.stage is Stage.ESTIMATED and known)
+    changes = in_flight or (hold.status is HoldStatus.ESTIMATED and known)
     if changes:
-        close(books, run, hold, _settled(books, hold, request, known) if request.answered else None)
+        close(unit, run, hold, _settled(unit, hold, request, known) if request.answered else None)
     call = hold.call
     attributed = agents or ([call.agent] if call.agent else [])
-    bounds = books.bounds(run, attributed, books.shared(run, call.agents, call.received_ns))
+    bounds = unit.bounds(run, attributed, unit.shared(run, call.agents, call.received_ns))
     if changes:
         if request.cut_short and hold.capped_by:
             for bound in bounds:
                 if (bound.budget, bound.dimension, bound.key) == hold.capped_by:
-                    books.breach(run, bound, call.agent, cut_short=True)
-        books.enforce(run, bounds, call.agent)
+                    unit.breach(run, bound, call.agent, cut_short=True)
+        unit.enforce(run, bounds, call.agent)
         for fingerprint in request.tool_calls:
-            _use_tool(books, run, agents, bounds, fingerprint)
-        books.save()
-    return status.decision(run, agents, bounds, books.now, nano_usd=0 if call.deleted else call.nano_usd)
+            _use_tool(unit, run, agents, bounds, fingerprint)
+        unit.save()
+    return status.decision(run, agents, bounds, unit.now, nano_usd=0 if call.deleted else call.nano_usd)
 
 
-def _settled(books: Books, hold: Hold, request: budget_api.Settle, known: bool) -> Call:
+def _settled(unit: UnitOfWork, hold: Hold, request: budget_api.Settle, known: bool) -> CallRecord:
     call = replace(
         hold.call,
         model=request.model or hold.call.model,
         response_id=request.response_id,
-        ended_ns=request.ended_ns or books.now,
+        ended_ns=request.ended_ns or unit.now,
         estimated=not known,
     )
     if reported := request.usage:
@@ -244,7 +256,7 @@ def _settled(books: Books, hold: Hold, request: budget_api.Settle, known: bool) 
             reported.reasoning_tokens,
         )
         tier = request.service_tier or hold.service_tier
-        rates = books.policy.prices.rates(call.provider, call.model, hold.requested_model, call.received_ns, tier)
+        rates = unit.policy.prices.rates(call.provider, call.model, hold.requested_model, call.received_ns, tier)
         call.input_tokens, call.output_tokens, call.reasoning_tokens = usage.input, usage.output, usage.reasoning
         call.cache_read_tokens, call.cache_write_tokens = usage.cache_read, usage.cache_write
         call.nano_usd, call.unpriced = rates.cost(usage), rates.unpriced
@@ -253,42 +265,42 @@ def _settled(books: Books, hold: Hold, request: budget_api.Settle, known: bool) 
     return call
 
 
-def close(books: Books, run: Run, hold: Hold, call: Call | None) -> None:
+def close(unit: UnitOfWork, run: StoredRun, hold: Hold, call: CallRecord | None) -> None:
     """Replace a hold, or the estimate that it became, with this call; or with nothing if none was answered."""
     before = hold.call
     agents = hold.agents or ([before.agent] if before.agent else [])
-    if hold.stage is Stage.HELD:
-        books.hold(run, hold, -1)
-        books.tx.notify(FREED, "")
+    if hold.status is HoldStatus.HELD:
+        unit.hold(run, hold, -1)
+        unit.tx.notify(FREED, "")
     else:
-        books.charge(run, agents, before, before.received_ns, -1)
+        unit.charge(run, agents, before, before.received_ns, -1)
     if call:
-        books.charge(run, agents, call, call.received_ns)
+        unit.charge(run, agents, call, call.received_ns)
     hold.call = call or replace(before, deleted=True)
-    if call or hold.stage is not Stage.HELD:
-        books.calls.append(hold.call)
-    hold.stage = Stage.RETURNED if not call else Stage.ESTIMATED if call.estimated else Stage.SETTLED
-    holds.put(books.tx, hold)
+    if call or hold.status is not HoldStatus.HELD:
+        unit.calls.append(hold.call)
+    hold.status = HoldStatus.RETURNED if not call else HoldStatus.ESTIMATED if call.estimated else HoldStatus.SETTLED
+    holds.put(unit.tx, hold)
 
 
-def charge(books: Books, request: budget_api.Charge) -> budget_api.Decision:
-    run, agents, now = books.run(request.run_id), request.agents, books.now
-    take_up(books, run, agents)
-    bounds, by = books.bounds(run, agents), agents[-1] if agents else None
-    books.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
+def charge(unit: UnitOfWork, request: budget_api.Charge) -> budget_api.Decision:
+    run, agents, now = unit.run(request.run_id), request.agents, unit.now
+    take_up(unit, run, agents)
+    bounds, by = unit.bounds(run, agents), agents[-1] if agents else None
+    unit.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
     dimension = "retries" if request.kind == "retry" else "tool_calls"
     fingerprint = None if request.kind == "retry" else request.fingerprint
-    if not run.kill_for(agents) and first_time(books.tx, run, request.id, remember=False):
+    if not run.kill_for(agents) and first_time(unit.tx, run, request.id, remember=False):
         refusing = (b for b in bounds if not b.shadow and _refuses(b, "tool", fingerprint, dimension))
         if request.optional and (bound := next(refusing, None)):
             return budget_api.Decision(decision="kill", kill=bound.kill(bound.outer or run, now, by).to_wire())
         if request.kind == "tool_call":
-            _use_tool(books, run, agents, bounds, fingerprint)
+            _use_tool(unit, run, agents, bounds, fingerprint)
         else:
-            _demand(books, run, bounds, by, "retry", None, dimension)
+            _demand(unit, run, bounds, by, "retry", None, dimension)
             if not run.kill_for(agents):
-                _use_retry(books, run, agents)
+                _use_retry(unit, run, agents)
         if not run.kill_for(agents):
-            first_time(books.tx, run, request.id)
-    books.save()
+            first_time(unit.tx, run, request.id)
+    unit.save()
     return status.decision(run, agents, bounds, now)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.budgets.ledger import holds
-from killcord.budgets.ledger.accounts import Meter, Run, decode_run
+from killcord.budgets.ledger.accounts import RunAccount, StoredRun, decode_run
 from killcord.storage.cleanup import archive
 from killcord.storage.database import DAY, Lock, Tx
 
@@ -23,13 +23,15 @@ def archive_runs(tx: Tx, run_ids: Collection[str], until: int) -> None:
     archive.put(tx, {run.id: msgspec.msgpack.encode(unspent(run)) for run in named.values()}, for_good=True)
 
 
-def archived_runs(tx: Tx, run_ids: Collection[str]) -> list[Run]:
+def archived_runs(tx: Tx, run_ids: Collection[str]) -> list[StoredRun]:
     return list(map(decode_run, archive.get(tx, run_ids).values()))
 
 
-def unspent(run: Run) -> Run:
+def unspent(run: StoredRun) -> StoredRun:
     """The run's identity and last outcome, with nothing used. History adds its next totals to its earlier ones."""
-    fresh = replace(run, meter=Meter(), agents={}, hours={}, outer={}, shadow_kills=[], trace_id=None, resumed=True)
+    fresh = replace(
+        run, account=RunAccount(), agents={}, hours={}, outer={}, shadow_kills=[], trace_id=None, resumed=True
+    )
     fresh.unreported_calls = fresh.estimated_calls = fresh.unpriced_calls = fresh.evidence = fresh.last_span_ns = 0
     return replace(fresh, name=None, service=None, version=None) if run.resumable else fresh
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from killcord.budgets.ledger.accounts import Account, Kill, Meter, Run, SharedAccount
+from killcord.budgets.ledger.accounts import Account, RunAccount, SharedAccount, StoredKill, StoredRun
 from killcord.budgets.policy.dimensions import DIMENSIONS, Limits
 from killcord.budgets.policy.model import Budget, Plan
 
@@ -18,7 +18,7 @@ class Bound(msgspec.Struct, gc=False):
     agent: str | None = None
     """The agent whose own account this is."""
     shared_id: str | None = None
-    outer: Run | None = None
+    outer: StoredRun | None = None
     """The enclosing run whose limit this is."""
 
     @property
@@ -30,11 +30,11 @@ class Bound(msgspec.Struct, gc=False):
         """What is not spent. Holds may come back, so they are not taken off."""
         return self.limit - self.account.reading(self.dimension, now)
 
-    def kill(self, run: Run, now: int, by: str | None, wanted: int = 0, *, cut_short: bool = False) -> Kill:
+    def kill(self, run: StoredRun, now: int, by: str | None, wanted: int = 0, *, cut_short: bool = False) -> StoredKill:
         """The kill for going over this bound, or for `wanted` more than it has left."""
         dimension, used = DIMENSIONS[self.dimension], self.account.reading(self.dimension, now)
         # Only a shim can stop one agent and let its parent go on.
-        alone = self.agent if isinstance(self.account, Meter) and self.account.guarded else None
+        alone = self.agent if isinstance(self.account, RunAccount) and self.account.guarded else None
         subject = f"Run {run.name or run.id!r}"
         if isinstance(self.account, SharedAccount):
             owner = f"{self.account.scope} has"
@@ -58,26 +58,28 @@ class Bound(msgspec.Struct, gc=False):
         if not self.shadow:
             message += " Raise the limit, or have an operator top the run up."
         limit, spent = dimension.outward(self.limit), dimension.outward(used)
-        return Kill(dimension.reason, message, self.budget, now, alone, by, limit, spent, self.shared_id)
+        return StoredKill(dimension.reason, message, self.budget, now, alone, by, limit, spent, self.shared_id)
 
 
-def of_run(run: Run, plan: Plan) -> list[Bound]:
-    meter = run.meter
-    bounds = _each("code", meter.limits, meter) if meter.limits else []
+def of_run(run: StoredRun, plan: Plan) -> list[Bound]:
+    account = run.account
+    bounds = _each("code", account.limits, account) if account.limits else []
     for budget in plan.run:
-        bounds += _each(budget.name, budget.limits, meter, budget.shadow)
+        bounds += _each(budget.name, budget.limits, account, budget.shadow)
     unset = (
-        {name: limit for name, limit in plan.unset.items() if name not in meter.limits} if meter.limits else plan.unset
+        {name: limit for name, limit in plan.unset.items() if name not in account.limits}
+        if account.limits
+        else plan.unset
     )
-    return bounds + _each("built-in", unset, meter)
+    return bounds + _each("built-in", unset, account)
 
 
-def of_agent(run: Run, plan: Plan, name: str) -> list[Bound]:
-    meter = run.agent(name)
-    bounds = _each("code", meter.limits, meter, agent=name) if meter.limits else []
+def of_agent(run: StoredRun, plan: Plan, name: str) -> list[Bound]:
+    account = run.agent(name)
+    bounds = _each("code", account.limits, account, agent=name) if account.limits else []
     for budget in plan.agent:
         if budget.covers(name):
-            bounds += _each(budget.name, budget.limits, meter, budget.shadow, name)
+            bounds += _each(budget.name, budget.limits, account, budget.shadow, name)
     return bounds
 
 

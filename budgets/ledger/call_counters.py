@@ -1,16 +1,16 @@
 """Adds calls up for the durable counters, so that a batch costs one addition a series."""
 
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.storage.database import Tx
 
 _TOKEN_TYPES = ("input", "cache_read", "cache_write", "output")
 
 
-class Tally:
+class CallCounters:
     def __init__(self) -> None:
-        self._calls: dict[tuple[str | None, str | None, str | None, int], list[Call]] = {}
+        self._calls: dict[tuple[str | None, str | None, str | None, int], list[CallRecord]] = {}
 
-    def add(self, call: Call, sign: int) -> None:
+    def add(self, call: CallRecord, sign: int) -> None:
         self._calls.setdefault((call.service, call.agent, call.model, sign), []).append(call)
 
     def flush(self, tx: Tx) -> None:

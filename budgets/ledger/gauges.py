@@ -8,14 +8,14 @@ from killcord.storage.database import Tx
 
 
 @dataclass(frozen=True)
-class Gauges:
+class BudgetGauges:
     live_runs: int
     holds: int
     shared: dict[tuple[str, str], float]
     """By budget and limit: the largest share that any of the budget's current accounts has used, less top-ups."""
 
 
-def gauges(tx: Tx, policy: Policy) -> Gauges:
+def gauges(tx: Tx, policy: Policy) -> BudgetGauges:
     rows = tx.rows(
         "SELECT budget, MAX(steps), MAX(tokens), MAX(nano_usd) FROM accounts "
         "WHERE starts_ns <= ? AND ends_ns > ? GROUP BY budget",
@@ -29,4 +29,4 @@ def gauges(tx: Tx, policy: Policy) -> Gauges:
         for dimension, limit in budget.limits.items()
     }
     live_runs, holds = (tx.rows(f"SELECT COUNT(*) FROM {t} WHERE due_ns IS NOT NULL")[0][0] for t in ("runs", "holds"))
-    return Gauges(live_runs, holds, shared)
+    return BudgetGauges(live_runs, holds, shared)

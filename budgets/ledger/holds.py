@@ -6,12 +6,12 @@ from enum import IntEnum
 import msgspec
 
 from killcord.budgets.ledger.accounts import Outer, Spend
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, Tx
 
 
-class Stage(IntEnum):
+class HoldStatus(IntEnum):
     HELD = 0
     ESTIMATED = 1
     SETTLED = 2
@@ -19,7 +19,7 @@ class Stage(IntEnum):
 
 
 class Hold(msgspec.Struct, array_like=True, gc=False):
-    call: Call
+    call: CallRecord
     """Its worst case while it is held, and afterwards what was charged."""
     agents: list[str]
     account_ids: list[str]
@@ -30,7 +30,7 @@ class Hold(msgspec.Struct, array_like=True, gc=False):
     capped_by: tuple[str, str, str] | None
     """The budget, dimension and key of the bound that set the cap."""
     outer: Outer
-    stage: Stage = Stage.HELD
+    status: HoldStatus = HoldStatus.HELD
 
     @property
     def spend(self) -> Spend:
@@ -48,12 +48,12 @@ def get(tx: Tx, call_id: str) -> Hold | None:
 
 
 def put(tx: Tx, hold: Hold, lease_ns: int = 0) -> None:
-    call, held = hold.call, hold.stage is Stage.HELD
-    keep_until = None if held else tx.now + (DAY if hold.stage is Stage.ESTIMATED else RESEND_WINDOW)
+    call, held = hold.call, hold.status is HoldStatus.HELD
+    keep_until = None if held else tx.now + (DAY if hold.status is HoldStatus.ESTIMATED else RESEND_WINDOW)
     tx.execute(
         "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "response_id = excluded.response_id, due_ns = excluded.due_ns, keep_until_ns = excluded.keep_until_ns, "
-        "state = excluded.state, stage = excluded.stage",
+        "state = excluded.state, status = excluded.status",
         (
             call.id,
             call.run_id,
@@ -62,13 +62,13 @@ def put(tx: Tx, hold: Hold, lease_ns: int = 0) -> None:
             tx.now + lease_ns if held else None,
             keep_until,
             _encode(hold),
-            int(hold.stage),
+            int(hold.status),
         ),
     )
 
 
 def replace(tx: Tx, hold: Hold) -> None:
-    """Store a change that leaves the hold's stage and lease as they are."""
+    """Store a change that leaves the hold's status and lease as they are."""
     tx.execute("UPDATE holds SET state = ? WHERE id = ?", (_encode(hold), hold.call.id))
 
 

@@ -1,15 +1,15 @@
 """The ledger's state as the wire models give it."""
 
 from killcord.budgets.ledger import bounds as rules
-from killcord.budgets.ledger.accounts import Meter, Run
+from killcord.budgets.ledger.accounts import RunAccount, StoredRun
 from killcord.budgets.ledger.bounds import Bound
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, NANO, to_wire
 from killcord.protocol import budget_api
 
 
 def decision(
-    run: Run,
+    run: StoredRun,
     agents: list[str],
     bounds: list[Bound],
     now: int,
@@ -29,18 +29,18 @@ def decision(
     )
 
 
-def run_status(books: Books, run: Run) -> budget_api.RunStatus:
-    now, kill, held = books.now, run.meter.kill, run.meter.held
-    own = [bound for bound in books.bounds(run) if not bound.outer]
-    shared = books.bounds(run, shared=books.shared(run, (), now))
+def run_status(unit: UnitOfWork, run: StoredRun) -> budget_api.RunStatus:
+    now, kill, held = unit.now, run.account.kill, run.account.held
+    own = [bound for bound in unit.bounds(run) if not bound.outer]
+    shared = unit.bounds(run, shared=unit.shared(run, (), now))
     agents = {}
-    for name, meter in run.agents.items():
-        found = rules.of_agent(run, books.plan(run), name)
+    for name, account in run.agents.items():
+        found = rules.of_agent(run, unit.plan(run), name)
         agents[name] = budget_api.AgentStatus(
-            used=_used(meter, now),
+            used=_used(account, now),
             limits=_limits(found),
             remaining=_remaining(found, now),
-            kill=meter.kill.to_wire() if meter.kill else None,
+            kill=account.kill.to_wire() if account.kill else None,
         )
     return budget_api.RunStatus.model_validate(
         {
@@ -58,7 +58,7 @@ def run_status(books: Books, run: Run) -> budget_api.RunStatus:
             "error": run.error,
             "started_at": run.started_ns / NANO,
             "ended_at": None if run.running or run.ended_ns is None else run.ended_ns / NANO,
-            "used": _used(run.meter, now),
+            "used": _used(run.account, now),
             "held": budget_api.Used(steps=held.steps, tokens=held.tokens, usd=held.usd / NANO),
             "limits": _limits(own),
             "remaining": _remaining(shared, now),
@@ -70,8 +70,8 @@ def run_status(books: Books, run: Run) -> budget_api.RunStatus:
     )
 
 
-def _used(meter: Meter, now: int) -> budget_api.Used:
-    readings = {name: DIMENSIONS[name].outward(meter.reading(name, now)) for name in budget_api.Used.model_fields}
+def _used(account: RunAccount, now: int) -> budget_api.Used:
+    readings = {name: DIMENSIONS[name].outward(account.reading(name, now)) for name in budget_api.Used.model_fields}
     return budget_api.Used.model_validate(readings)
 
 

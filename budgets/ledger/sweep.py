@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from killcord.budgets.ledger import admission, holds
 from killcord.budgets.ledger.accounts import decode_run
-from killcord.budgets.ledger.unit_of_work import STRAGGLER_QUIET, Books, quiet
+from killcord.budgets.ledger.unit_of_work import STRAGGLER_QUIET, UnitOfWork, quiet
 from killcord.storage.cleanup.sweeping import SLICE
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import SECOND, Database, Lock, Tx
@@ -42,9 +42,9 @@ def follow_clock(db: Database, clock: SteadyClock) -> None:
             except msgspec.DecodeError:
                 continue  # The sweep reports it.
             run.active_ns += jump
-            for meter in (run.meter, *run.agents.values()):
-                if meter.running_since_ns is not None:
-                    meter.running_since_ns += jump
+            for account in (run.account, *run.agents.values()):
+                if account.running_since_ns is not None:
+                    account.running_since_ns += jump
             tx.execute("UPDATE runs SET state = ? WHERE id = ?", (msgspec.msgpack.encode(run), run.id))
         tx.after_commit.append(partial(clock.follow, jump))
 
@@ -55,36 +55,36 @@ def follow_clock(db: Database, clock: SteadyClock) -> None:
         )
 
 
-def expire_holds(books: Books, call_ids: list[str]) -> None:
+def expire_holds(unit: UnitOfWork, call_ids: list[str]) -> None:
     """Charge, as estimates, the calls whose lease has ended."""
-    tx, now = books.tx, books.now
-    books.load({run_id for (run_id,) in tx.rows_in("SELECT run_id FROM holds WHERE id IN ({})", call_ids)})
+    tx, now = unit.tx, unit.now
+    unit.load({run_id for (run_id,) in tx.rows_in("SELECT run_id FROM holds WHERE id IN ({})", call_ids)})
     # Each may have been settled or renewed while this waited for its run's lock.
     for (state,) in tx.rows_in("SELECT state FROM holds WHERE due_ns <= ? AND id IN ({})", call_ids, (now,)):
         hold = holds.decode(state)
-        admission.close(books, books.runs[hold.call.run_id], hold, replace(hold.call, ended_ns=now))
-    check_runs(books, [])
+        admission.close(unit, unit.runs[hold.call.run_id], hold, replace(hold.call, ended_ns=now))
+    check_runs(unit, [])
 
 
-def check_runs(books: Books, run_ids: list[str]) -> None:
+def check_runs(unit: UnitOfWork, run_ids: list[str]) -> None:
     """Fire deadlines and close quiet runs, among these and any others that are loaded."""
-    now = books.now
-    books.load(run_ids)
-    for run in books.runs.values():
+    now = unit.now
+    unit.load(run_ids)
+    for run in unit.runs.values():
         if not run.running:
             continue
-        if not run.meter.guarded:
+        if not run.account.guarded:
             if now < run.active_ns + quiet(run):
                 continue
             if ending := run.likely_ending:
-                books.end(run, ending.at_ns, ending.error, ending.agent)
+                unit.end(run, ending.at_ns, ending.error, ending.agent)
             else:
                 run.finish(run.last_span_ns, "abandoned")
-        elif run.straggling and not run.meter.held.steps:
+        elif run.straggling and not run.account.held.steps:
             if now >= run.active_ns + STRAGGLER_QUIET:
                 run.finish(run.active_ns, run.outcome or "abandoned")
         else:
-            timed = [name for name, meter in run.agents.items() if meter.running_since_ns is not None]
-            books.enforce(run, (bound for bound in books.bounds(run, timed) if bound.dimension == "seconds"), None)
+            timed = [name for name, account in run.agents.items() if account.running_since_ns is not None]
+            unit.enforce(run, (bound for bound in unit.bounds(run, timed) if bound.dimension == "seconds"), None)
             run.active_ns = now
-    books.save()
+    unit.save()

@@ -8,15 +8,15 @@ import msgspec
 
 from killcord.budgets import records
 from killcord.budgets.ledger import archiving, bounds
-from killcord.budgets.ledger.accounts import Kill, Outer, Run, SharedAccount, Spend, decode_run
+from killcord.budgets.ledger.accounts import Outer, SharedAccount, Spend, StoredKill, StoredRun, decode_run
 from killcord.budgets.ledger.archiving import RESUMABLE_FOR
 from killcord.budgets.ledger.bounds import Bound
-from killcord.budgets.ledger.call_counters import Tally
+from killcord.budgets.ledger.call_counters import CallCounters
 from killcord.budgets.ledger.holds import Hold
 from killcord.budgets.ledger.observer import RunObserver
 from killcord.budgets.policy.dimensions import SPEND
 from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, HOUR, MINUTE, Lock, Tx, replacing
 from killcord.storage.queues import outbox
@@ -41,22 +41,22 @@ class UnknownRun(Exception):
         super().__init__(f"The ledger has no run {run_id!r}. It was never opened, or it ended long ago.")
 
 
-class Books:
+class UnitOfWork:
     """Load every run first, then move spend, then ask for bounds: that takes the locks in their order."""
 
     def __init__(self, tx: Tx, policy: Policy, observers: Sequence[RunObserver] = (), *, lock: bool = True) -> None:
         self.tx, self.now, self.policy = tx, tx.now, policy
-        self.runs: dict[str, Run] = {}
-        self.calls: list[Call] = []
-        self._idle: dict[str, Run] = {}
+        self.runs: dict[str, StoredRun] = {}
+        self.calls: list[CallRecord] = []
+        self._idle: dict[str, StoredRun] = {}
         self._observers, self._lock = observers, lock
         self._accounts: dict[str, SharedAccount] = {}
         self._moves: dict[str, SharedAccount] = {}
         self._plans: dict[str, Plan] = {}
         self._shares: dict[str, list[tuple[Budget, str | None]]] = {}
-        self._kills: list[tuple[Run, Kill]] = []
-        self._failures: list[Run] = []
-        self._tally = Tally()
+        self._kills: list[tuple[StoredRun, StoredKill]] = []
+        self._failures: list[StoredRun] = []
+        self._counters = CallCounters()
 
     def load(self, run_ids: Collection[str]) -> None:
         """These runs, and those that they were opened inside."""
@@ -74,37 +74,37 @@ class Books:
         if outer := outer - self.runs.keys() - set(run_ids):
             self.load(outer)
 
-    def around(self, outer: Outer) -> list[tuple[Run, list[str]]]:
+    def around(self, outer: Outer) -> list[tuple[StoredRun, list[str]]]:
         """Those of the enclosing runs that the ledger still has, each with its agents."""
         return [(self.runs[run_id], agents) for run_id, agents in outer.items() if run_id in self.runs]
 
-    def draw(self, run: Run, dimension: str, amount: int) -> None:
+    def draw(self, run: StoredRun, dimension: str, amount: int) -> None:
         """Count what a run has used against the runs around it."""
         for outer, agents in self.around(run.outer):
-            for meter in outer.meters(agents):
-                meter.inner[dimension] = min(max(meter.inner.get(dimension, 0) + amount, 0), 2**61)
+            for account in outer.accounts(agents):
+                account.inner[dimension] = min(max(account.inner.get(dimension, 0) + amount, 0), 2**61)
 
-    def run(self, run_id: str) -> Run:
+    def run(self, run_id: str) -> StoredRun:
         self.load([run_id])
         if run_id not in self.runs:
             raise UnknownRun(run_id)
         return self.runs[run_id]
 
-    def create(self, run_id: str, started_ns: int) -> Run:
+    def create(self, run_id: str, started_ns: int) -> StoredRun:
         if idle := self._idle.get(run_id):
             run = archiving.unspent(idle)
             run.received_ns, run.active_ns, run.started_ns = self.now, self.now, started_ns
         else:
-            run = Run(run_id, self.now, self.now, started_ns)
+            run = StoredRun(run_id, self.now, self.now, started_ns)
         self.runs[run_id] = run
         return run
 
-    def plan(self, run: Run) -> Plan:
+    def plan(self, run: StoredRun) -> Plan:
         if (plan := self._plans.get(run.id)) is None:
             plan = self._plans[run.id] = self.policy.plan(run.labels())
         return plan
 
-    def shares(self, run: Run) -> list[tuple[Budget, str | None]]:
+    def shares(self, run: StoredRun) -> list[tuple[Budget, str | None]]:
         """The shared budgets that match the run or any run around it, each with the value of its `per`."""
         if (found := self._shares.get(run.id)) is None:
             around = [outer.labels() for outer, _ in self.around(run.outer)] or run.enclosing
@@ -113,7 +113,7 @@ class Books:
 
     def label(
         self,
-        run: Run,
+        run: StoredRun,
         name: str | None,
         service: str | None,
         version: str | None,
@@ -132,15 +132,15 @@ class Books:
         self._share_all(run, 1)
         return True
 
-    def _share_all(self, run: Run, sign: int) -> None:
+    def _share_all(self, run: StoredRun, sign: int) -> None:
         for agents, at, spend in run.spent():
             self.share(run, agents, at, spend, sign)
 
-    def share(self, run: Run, agents: Sequence[str], at: int, spend: Spend, sign: int = 1) -> None:
+    def share(self, run: StoredRun, agents: Sequence[str], at: int, spend: Spend, sign: int = 1) -> None:
         for _, account_id in self.shared(run, agents, at):
             self._moves[account_id].used.add(spend, sign)
 
-    def shared(self, run: Run, agents: Sequence[str], at: int) -> list[tuple[Budget, str]]:
+    def shared(self, run: StoredRun, agents: Sequence[str], at: int) -> list[tuple[Budget, str]]:
         """The shared budgets that a call inside these agents at this time draws on, each with its account's id."""
         if run.outer:
             agents = [*(agent for around in run.outer.values() for agent in around), *agents]
@@ -170,21 +170,21 @@ class Books:
             self._moves.clear()
         return self._accounts.get(account_id)
 
-    def hold(self, run: Run, hold: Hold, sign: int) -> None:
+    def hold(self, run: StoredRun, hold: Hold, sign: int) -> None:
         spend = hold.spend
         if unread := hold.outer.keys() - self.runs.keys():
             self.load(unread)
         for holder, agents in ((run, hold.agents), *self.around(hold.outer)):
-            for meter in holder.meters(agents):
-                meter.held.add(spend, sign)
-                meter.held.clamp()
+            for account in holder.accounts(agents):
+                account.held.add(spend, sign)
+                account.held.clamp()
         for account_id in hold.account_ids:
             self._moves.setdefault(account_id, SharedAccount()).held.add(spend, sign)
 
-    def charge(self, run: Run, agents: list[str], call: Call, at: int, sign: int = 1) -> None:
+    def charge(self, run: StoredRun, agents: list[str], call: CallRecord, at: int, sign: int = 1) -> None:
         """Put a call on every account that it touches, or with a sign of -1 take it off again."""
         spend = Spend(sign, sign * ((call.input_tokens or 0) + (call.output_tokens or 0)), sign * (call.nano_usd or 0))
-        run.meter.used.add(spend)
+        run.account.used.add(spend)
         for name in dict.fromkeys(agents) if len(agents) > 1 else agents:
             run.agent(name).used.add(spend)
         for dimension in SPEND if run.outer else ():
@@ -202,9 +202,11 @@ class Books:
         if call.estimated or call.unpriced:
             run.estimated_calls += sign * call.estimated
             run.unpriced_calls += sign * call.unpriced
-        self._tally.add(call, sign)
+        self._counters.add(call, sign)
 
-    def bounds(self, run: Run, agents: Iterable[str] = (), shared: Iterable[tuple[Budget, str]] = ()) -> list[Bound]:
+    def bounds(
+        self, run: StoredRun, agents: Iterable[str] = (), shared: Iterable[tuple[Budget, str]] = ()
+    ) -> list[Bound]:
         """The run's bounds, those around it and the shared ones, then each agent's: the widest kill comes first."""
         plan = self.plan(run)
         found = bounds.of_run(run, plan)
@@ -220,8 +222,8 @@ class Books:
         return found
 
     def breach(
-        self, run: Run, bound: Bound, by: str | None, wanted: int = 0, *, cut_short: bool = False
-    ) -> Kill | None:
+        self, run: StoredRun, bound: Bound, by: str | None, wanted: int = 0, *, cut_short: bool = False
+    ) -> StoredKill | None:
         """Kill for this bound. In shadow mode only record it, once, and return None."""
         owner = bound.outer or run
         if not bound.shadow:
@@ -233,31 +235,31 @@ class Books:
             self.tx.count("kills", (run.service or "", by or "", kill.reason.value, "shadow"))
         return None
 
-    def kill(self, run: Run, kill: Kill) -> Kill:
+    def kill(self, run: StoredRun, kill: StoredKill) -> StoredKill:
         """The first kill stands, and is returned."""
-        meter = run.agent(kill.agent) if kill.agent else run.meter
-        if earlier := run.meter.kill or meter.kill:
+        account = run.agent(kill.agent) if kill.agent else run.account
+        if earlier := run.account.kill or account.kill:
             return earlier
-        meter.kill = kill
-        meter.stop_clock(self.now)
+        account.kill = kill
+        account.stop_clock(self.now)
         if not kill.agent:
             run.released = False
             if run.running:
-                run.finish(self.now if meter.guarded else run.last_span_ns, run.outcome or "abandoned")
+                run.finish(self.now if account.guarded else run.last_span_ns, run.outcome or "abandoned")
         self._kills.append((run, kill))
         agent = "" if kill.budget == "operator" else kill.agent or kill.by or ""
         self.tx.count("kills", (run.service or "", agent, kill.reason.value, "enforce"))
         self.tx.notify(KILLS, run.id)
         return kill
 
-    def end(self, run: Run, at: int, error: str | None, agent: str | None) -> None:
+    def end(self, run: StoredRun, at: int, error: str | None, agent: str | None) -> None:
         """Note how an attempt at the run ended. To hear of the same ending again changes nothing."""
         if error is not None and (run.running or (run.error, run.error_agent) != (error, agent)):
             self._failures.append(run)
         run.error, run.error_agent = error, agent
         run.finish(at, "completed" if error is None else "failed")
 
-    def enforce(self, run: Run, checked: Iterable[Bound], by: str | None) -> None:
+    def enforce(self, run: StoredRun, checked: Iterable[Bound], by: str | None) -> None:
         """Kill for whatever is over its limit, for any deadline that has come, and for a kill of what it is inside."""
         now = self.now
         for outer, agents in self.around(run.outer) if run.running else ():
@@ -265,18 +267,20 @@ class Books:
                 self.kill(run, msgspec.structs.replace(kill, agent=None))
         for bound in checked:
             left = bound.left(now)
-            if left < 0 or (left == 0 and bound.dimension == "seconds" and run.meter.guarded):
+            if left < 0 or (left == 0 and bound.dimension == "seconds" and run.account.guarded):
                 self.breach(run, bound, bound.agent or by)
 
     def save(self, *, record: bool = True) -> None:
         """Write everything back. `record=False` spares history a row when nothing that it shows has changed."""
         tx = self.tx
         self._save_accounts()
-        gone = {run.id for run in self.runs.values() if not (run.evidence > 0 or run.meter.guarded or run.meter.kill)}
+        gone = {
+            run.id for run in self.runs.values() if not (run.evidence > 0 or run.account.guarded or run.account.kill)
+        }
         kept = [run for run in self.runs.values() if run.id not in gone]
         turned = [(run, before) for run in self.runs.values() if (before := self._recount(run, run.id in gone))]
         for run in kept:
-            run.meter.used.clamp()
+            run.account.used.clamp()
         tx.insert(
             "runs",
             [(r.id, r.received_ns, self._due(r), _keep_until(r), int(bool(r.outer)), _encode(r)) for r in kept],
@@ -284,7 +288,7 @@ class Books:
         )
         if gone:
             tx.many("DELETE FROM runs WHERE id = ?", [(run_id,) for run_id in gone])
-        self._tally.flush(tx)
+        self._counters.flush(tx)
         outbox.put(tx, records.CALLS, self.calls)
         if record or self._kills or turned:
             outbox.put(tx, records.RUNS, [run.record(deleted=run.id in gone) for run in self.runs.values()])
@@ -300,7 +304,7 @@ class Books:
                 elif run.resumable and run.state == "completed":
                     observer.completed(tx, run.record())
 
-    def _recount(self, run: Run, gone: bool) -> str | None:
+    def _recount(self, run: StoredRun, gone: bool) -> str | None:
         """Count a finished run once, under its latest outcome. If that changed, return what it was."""
         state, before = run.state, run.counted
         after = None if gone else before if state == "running" else (run.service or "", run.version or "", state)
@@ -313,15 +317,15 @@ class Books:
             self.tx.count("runs", after)
         return before[2] if before else "running"
 
-    def _due(self, run: Run) -> int | None:
+    def _due(self, run: StoredRun) -> int | None:
         """When the sidecar must look at this run again if nothing is heard of it."""
         if not run.running:
             return None
-        if not run.meter.guarded:
+        if not run.account.guarded:
             return run.active_ns + quiet(run)
-        if run.straggling and not run.meter.held.steps:
+        if run.straggling and not run.account.held.steps:
             return run.active_ns + STRAGGLER_QUIET
-        timed = [name for name, meter in run.agents.items() if meter.running_since_ns is not None]
+        timed = [name for name, account in run.agents.items() if account.running_since_ns is not None]
         clocks = [bound for bound in self.bounds(run, timed) if bound.dimension == "seconds"]
         noted = {kill.budget for kill in run.shadow_kills}
         left = (bound.left(self.now) for bound in clocks if not (bound.shadow and bound.budget in noted))
@@ -347,13 +351,13 @@ class Books:
         self.tx.insert("accounts", rows, replacing("steps", "tokens", "nano_usd", "keep_until_ns", "state"))
 
 
-def quiet(run: Run) -> int:
+def quiet(run: StoredRun) -> int:
     """How long a run known only from spans may go without one before it is over."""
     return STRAGGLER_QUIET if run.likely_ending else QUIET
 
 
-def _keep_until(run: Run) -> int | None:
-    if run.running or run.meter.held.steps or (run.meter.kill and not run.released):
+def _keep_until(run: StoredRun) -> int | None:
+    if run.running or run.account.held.steps or (run.account.kill and not run.released):
         return None
     return run.active_ns + (RESUMABLE_FOR if run.resumable else DAY if run.outcome == "abandoned" else RESEND_WINDOW)
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from killcord.budgets.ledger.accounts import Run, Spend
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.ledger.accounts import Spend, StoredRun
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.storage.database import DAY, HOUR, MINUTE, Tx
 
 TRACED_FOR = DAY
@@ -13,7 +13,7 @@ _RECALLED = 10 * MINUTE
 """How long after a metric the spans that it repeats may still come."""
 
 
-class Reading(NamedTuple):
+class MetricUsage(NamedTuple):
     service: str
     provider: str | None
     model: str | None
@@ -23,32 +23,33 @@ class Reading(NamedTuple):
     per_call: int
 
 
-def charge(books: Books, readings: Collection[Reading]) -> None:
-    tx = books.tx
+def charge(unit: UnitOfWork, readings: Collection[MetricUsage]) -> None:
+    tx = unit.tx
     sql = "SELECT id FROM traced WHERE keep_until_ns > ? AND id IN ({})"
     traced = {service for (service,) in tx.rows_in(sql, {reading.service for reading in readings}, (tx.now,))}
     rows = []
     for service, provider, model, kind, tokens, per_call in readings:
         if service not in traced:
-            tier = books.policy.prices.rates(provider, model, None, tx.now).tier(per_call if kind == "input" else 0)
+            tier = unit.policy.prices.rates(provider, model, None, tx.now).tier(per_call if kind == "input" else 0)
             cost = min(-(-tokens * getattr(tier, kind) // 1000), 2**62)
             rows.append((service, model or "", kind, tokens, cost, tx.now + _RECALLED))
     tx.many(
-        "INSERT INTO metered (service, model, kind, tokens, nano_usd, keep_until_ns) VALUES (?, ?, ?, ?, ?, ?)", rows
+        "INSERT INTO metric_usage (service, model, kind, tokens, nano_usd, keep_until_ns) VALUES (?, ?, ?, ?, ?, ?)",
+        rows,
     )
-    _book(books, rows, 1)
-    books.save()
+    _apply(unit, rows, 1)
+    unit.save()
 
 
-def take_back(books: Books, services: Collection[str]) -> None:
+def take_back(unit: UnitOfWork, services: Collection[str]) -> None:
     """Undo what was charged from the recent metrics of services whose calls have now been seen."""
-    rows = books.tx.rows_in(
-        "DELETE FROM metered WHERE keep_until_ns > ? AND service IN ({}) "
+    rows = unit.tx.rows_in(
+        "DELETE FROM metric_usage WHERE keep_until_ns > ? AND service IN ({}) "
         "RETURNING service, model, kind, tokens, nano_usd, keep_until_ns",
         services,
-        (books.now,),
+        (unit.now,),
     )
-    _book(books, rows, -1)
+    _apply(unit, rows, -1)
 
 
 def note_traced(tx: Tx, services: Collection[str]) -> None:
@@ -61,8 +62,8 @@ def note_traced(tx: Tx, services: Collection[str]) -> None:
         )
 
 
-def _book(books: Books, rows: Iterable[tuple[str, str, str, int, int, int]], sign: int) -> None:
+def _apply(unit: UnitOfWork, rows: Iterable[tuple[str, str, str, int, int, int]], sign: int) -> None:
     for service, model, kind, tokens, cost, keep_until in rows:
-        books.tx.count("metric_tokens", (service, model, kind), sign * tokens)
-        stand_in = Run(f"\0{service}", 0, 0, 0, service=service or None)
-        books.share(stand_in, (), keep_until - _RECALLED, Spend(0, tokens, cost), sign)
+        unit.tx.count("metric_tokens", (service, model, kind), sign * tokens)
+        stand_in = StoredRun(f"\0{service}", 0, 0, 0, service=service or None)
+        unit.share(stand_in, (), keep_until - _RECALLED, Spend(0, tokens, cost), sign)

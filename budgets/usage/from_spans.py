@@ -6,11 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.budgets.ledger import holds
-from killcord.budgets.ledger.accounts import Ending, Kill, Run
-from killcord.budgets.ledger.holds import Stage
-from killcord.budgets.ledger.unit_of_work import Books
+from killcord.budgets.ledger.accounts import Ending, StoredKill, StoredRun
+from killcord.budgets.ledger.holds import HoldStatus
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.model import Budget
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.budgets.usage import from_metrics
 from killcord.storage.database import HOUR
 
@@ -29,8 +29,8 @@ class Activity(msgspec.Struct, gc=False):
     last_ns: int = 0
     ending: Ending | None = None
     evidence: int = 0
-    added: list[Call] = []
-    removed: list[Call] = []
+    added: list[CallRecord] = []
+    removed: list[CallRecord] = []
     tool_calls: dict[str | None, int] = {}
     agent_ns: dict[str, int] = {}
     """How much longer each agent's spans say that it ran."""
@@ -40,73 +40,73 @@ class Activity(msgspec.Struct, gc=False):
     """The labels of the runs whose spans are around this run's, if they have changed."""
 
 
-def observe(books: Books, activities: Mapping[str, Activity]) -> dict[str, Kill]:
+def observe(unit: UnitOfWork, activities: Mapping[str, Activity]) -> dict[str, StoredKill]:
     """Apply a batch, and return the kill of each of its runs that has one."""
-    books.load(activities.keys())
+    unit.load(activities.keys())
     added = {call.id for activity in activities.values() for call in activity.added}
     services = {call.service or "" for activity in activities.values() for call in activity.added}
-    from_metrics.take_back(books, services)
+    from_metrics.take_back(unit, services)
     charged = []
     for run_id, activity in activities.items():
-        run = books.runs.get(run_id)
+        run = unit.runs.get(run_id)
         if run is None and activity.evidence <= 0:
-            books.calls += (replace(call, deleted=True) for call in activity.removed if call.id not in added)
+            unit.calls += (replace(call, deleted=True) for call in activity.removed if call.id not in added)
             continue
-        run = run or books.create(run_id, activity.first_ns or books.now)
-        charged.append((run, activity, _charge(books, run, activity, added)))
+        run = run or unit.create(run_id, activity.first_ns or unit.now)
+        charged.append((run, activity, _charge(unit, run, activity, added)))
     for run, activity, shared in charged:
-        if not run.meter.kill:
+        if not run.account.kill:
             agents = {call.agent for call in activity.added}
             agents.update(
                 activity.tool_calls, activity.agent_ns, (path[-1] for path in activity.agents_of_guarded.values())
             )
             by = activity.added[-1].agent if activity.added else None
-            books.enforce(run, books.bounds(run, sorted(filter(None, agents)), shared), by)
-    books.save()
-    from_metrics.note_traced(books.tx, services)
-    return {run.id: run.meter.kill for run in books.runs.values() if run.meter.kill}
+            unit.enforce(run, unit.bounds(run, sorted(filter(None, agents)), shared), by)
+    unit.save()
+    from_metrics.note_traced(unit.tx, services)
+    return {run.id: run.account.kill for run in unit.runs.values() if run.account.kill}
 
 
-def _charge(books: Books, run: Run, activity: Activity, added: set[str]) -> list[tuple[Budget, str]]:
+def _charge(unit: UnitOfWork, run: StoredRun, activity: Activity, added: set[str]) -> list[tuple[Budget, str]]:
     """Returns the shared accounts that the batch may have put over."""
-    enclosing = None if run.meter.guarded else activity.enclosing
-    relabelled = books.label(run, activity.name, activity.service, activity.version, activity.tags, enclosing)
+    enclosing = None if run.account.guarded else activity.enclosing
+    relabelled = unit.label(run, activity.name, activity.service, activity.version, activity.tags, enclosing)
     run.trace_id = run.trace_id or activity.trace_id
     run.evidence += activity.evidence
-    run.active_ns = run.active_ns if run.meter.guarded and run.running else books.now
+    run.active_ns = run.active_ns if run.account.guarded and run.running else unit.now
     for call in activity.removed:
-        books.charge(run, [call.agent] if call.agent else [], call, call.started_ns, -1)
+        unit.charge(run, [call.agent] if call.agent else [], call, call.started_ns, -1)
         if call.id not in added:
-            books.calls.append(replace(call, deleted=True))
+            unit.calls.append(replace(call, deleted=True))
     for call in activity.added:
-        books.charge(run, [call.agent] if call.agent else [], call, call.started_ns)
-    books.calls += activity.added
+        unit.charge(run, [call.agent] if call.agent else [], call, call.started_ns)
+    unit.calls += activity.added
     for call_id, agents in activity.agents_of_guarded.items():
-        _attribute(books, run, call_id, agents)
+        _attribute(unit, run, call_id, agents)
     for agent, change in activity.tool_calls.items():
-        run.meter.tools_seen += change
+        run.account.tools_seen += change
         if agent:
             run.agent(agent).tools_seen += change
     for name, duration in activity.agent_ns.items():
-        if not (meter := run.agent(name)).guarded:
-            meter.elapsed_ns = min(max(meter.elapsed_ns + duration, 0), 2**62)
-    if not run.meter.guarded:
-        _follow(books, run, activity)
-    if not books.shares(run):
+        if not (account := run.agent(name)).guarded:
+            account.elapsed_ns = min(max(account.elapsed_ns + duration, 0), 2**62)
+    if not run.account.guarded:
+        _follow(unit, run, activity)
+    if not unit.shares(run):
         return []
     spent = {(call.agent, *(call.outer_agents or ()), call.started_ns // HOUR): call for call in activity.added}
     places = [(call.agents, call.started_ns) for call in spent.values()]
     places += [(agents, at) for agents, at, _ in run.spent()] if relabelled else ()
-    return list(dict.fromkeys(pair for agents, at in places for pair in books.shared(run, agents, at)))
+    return list(dict.fromkeys(pair for agents, at in places for pair in unit.shared(run, agents, at)))
 
 
-def _follow(books: Books, run: Run, activity: Activity) -> None:
+def _follow(unit: UnitOfWork, run: StoredRun, activity: Activity) -> None:
     """Time and end a run by its spans alone."""
     run.resumable |= activity.named
     if activity.first_ns:
         run.started_ns = min(run.started_ns, activity.first_ns)
         run.last_span_ns = max(run.last_span_ns, activity.last_ns)
-        run.meter.elapsed_ns = run.last_span_ns - run.started_ns
+        run.account.elapsed_ns = run.last_span_ns - run.started_ns
     ending = activity.ending
     run.rooted |= bool(ending and ending.certain)
     ended = run.outcome in ("completed", "failed")
@@ -114,18 +114,18 @@ def _follow(books: Books, run: Run, activity: Activity) -> None:
         run.likely_ending, ending = ending if ending.at_ns >= run.last_span_ns else None, None
         ended = ended and (run.ended_ns or 0) >= run.last_span_ns
     if ending and not (ended and (run.ended_ns or 0) > ending.at_ns):
-        books.end(run, ending.at_ns, ending.error, ending.agent)
-    elif not ended and not run.meter.kill:
+        unit.end(run, ending.at_ns, ending.error, ending.agent)
+    elif not ended and not run.account.kill:
         run.running = True
 
 
-def _attribute(books: Books, run: Run, call_id: str, agents: list[str]) -> None:
-    hold = holds.get(books.tx, call_id)
+def _attribute(unit: UnitOfWork, run: StoredRun, call_id: str, agents: list[str]) -> None:
+    hold = holds.get(unit.tx, call_id)
     if hold is None or hold.call.agent:
         return
     before, hold.call = hold.call, replace(hold.call, agent=agents[-1], outer_agents=agents[:-1] or None)
-    if hold.stage in (Stage.ESTIMATED, Stage.SETTLED):
-        books.charge(run, [], before, before.received_ns, -1)
-        books.charge(run, agents[-1:], hold.call, before.received_ns)
-        books.calls.append(hold.call)
-    holds.replace(books.tx, hold)
+    if hold.status in (HoldStatus.ESTIMATED, HoldStatus.SETTLED):
+        unit.charge(run, [], before, before.received_ns, -1)
+        unit.charge(run, agents[-1:], hold.call, before.received_ns)
+        unit.calls.append(hold.call)
+    holds.replace(unit.tx, hold)

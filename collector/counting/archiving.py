@@ -13,9 +13,9 @@ from zlib import crc32
 import msgspec
 
 from killcord.collector.counting import sighting_index
-from killcord.collector.counting.merging import Seen
+from killcord.collector.counting.merging import LocatedSighting
 from killcord.collector.counting.traces import Trace, TraceStore
-from killcord.collector.dialects.model import COUNTED, Kind, Node, agents_around
+from killcord.collector.dialects.model import COUNTED, Kind, TraceSpan, agents_around
 from killcord.storage.cleanup import archive
 from killcord.storage.database import MINUTE, Lock, Tx
 
@@ -26,7 +26,7 @@ _SHORT_IDS = 64
 _ANCESTORS = 64
 
 
-class Context(NamedTuple):
+class Inherited(NamedTuple):
     """What a span hands down to its children."""
 
     run: str | None
@@ -36,23 +36,23 @@ class Context(NamedTuple):
     """A model span beneath it would repeat a call that is already counted."""
 
 
-class Summary(msgspec.Struct, array_like=True, gc=False):
+class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     ids: bytes
     places: list[int]
     """For each id, a position in `contexts`."""
-    contexts: list[Context]
+    contexts: list[Inherited]
     awaited: dict[bytes, bool]
     """The missing parents that have calls beneath them, and whether with no tool or agent between."""
 
 
-_decode = msgspec.msgpack.Decoder(list[Summary]).decode
+_decode = msgspec.msgpack.Decoder(list[TraceSummary]).decode
 
 
-class Past:
+class ArchivedTrace:
     """What the archive has of one trace: a summary for each time that it was archived."""
 
     def __init__(self, entry: bytes) -> None:
-        self._contexts: dict[bytes, Context] = {}
+        self._contexts: dict[bytes, Inherited] = {}
         self._awaited: dict[bytes, bool] = {}
         for summary in _decode(entry):
             ids, width = summary.ids, len(summary.ids) // len(summary.places)
@@ -60,51 +60,51 @@ class Past:
             self._contexts.update(zip(keys, map(summary.contexts.__getitem__, summary.places), strict=True))
             self._awaited |= summary.awaited
 
-    def find(self, span_id: bytes) -> Context | None:
+    def find(self, span_id: bytes) -> Inherited | None:
         return self._contexts.get(span_id) or self._contexts.get(_short(span_id))
 
-    def hand_down(self, node: Node) -> None:
+    def hand_down(self, span: TraceSpan) -> None:
         """Give a new span what it would have inherited from an archived parent."""
-        if node.parent and (parent := self.find(node.parent)):
-            node.run, node.agent, node.entry = node.run or parent.run, node.agent or parent.agent, False
-            node.outer_agents = agents_around(node.agent, parent.agent, parent.outer_agents)
-            if parent.counted and node.kind <= Kind.MODEL:
-                node.call_id = node.call_id or COUNTED
-            if node.run != parent.run:
-                node.parent = b""
+        if span.parent and (parent := self.find(span.parent)):
+            span.run, span.agent, span.entry = span.run or parent.run, span.agent or parent.agent, False
+            span.outer_agents = agents_around(span.agent, parent.agent, parent.outer_agents)
+            if parent.counted and span.kind <= Kind.MODEL:
+                span.call_id = span.call_id or COUNTED
+            if span.run != parent.run:
+                span.parent = b""
 
-    def repeating(self, trace: Trace) -> Iterable[Node]:
+    def repeating(self, trace: Trace) -> Iterable[TraceSpan]:
         """The spans that came after the archived calls beneath them, and only repeat their usage."""
         for span_id, directly in self._awaited.items():
-            for node in islice(trace.ancestry(span_id), _ANCESTORS):
-                if node.sighting is not None and (directly or node.kind is not Kind.MODEL):
-                    yield node
-                directly &= node.kind <= Kind.MODEL
+            for span in islice(trace.ancestry(span_id), _ANCESTORS):
+                if span.sighting is not None and (directly or span.kind is not Kind.MODEL):
+                    yield span
+                directly &= span.kind <= Kind.MODEL
 
 
-def recall(tx: Tx, trace_ids: Collection[bytes]) -> dict[bytes, Past]:
-    return {trace_id: Past(entry) for trace_id, entry in archive.get(tx, trace_ids).items()}
+def recall(tx: Tx, trace_ids: Collection[bytes]) -> dict[bytes, ArchivedTrace]:
+    return {trace_id: ArchivedTrace(entry) for trace_id, entry in archive.get(tx, trace_ids).items()}
 
 
-def dropped(tx: Tx, spans: list[tuple[bytes, Node]]) -> set[int]:
+def dropped(tx: Tx, late: list[tuple[bytes, TraceSpan]]) -> set[int]:
     """The identities of these spans, each given with its trace id, that ended in a minute in which it had spans."""
-    until = archive.forgotten_until(tx) if spans else 0
-    prints = {id(node): (node.end, archive.fingerprint(trace_id)) for trace_id, node in spans if node.end <= until}
+    until = archive.forgotten_until(tx) if late else 0
+    prints = {id(span): (span.end, archive.fingerprint(trace_id)) for trace_id, span in late if span.end <= until}
     found = archive.noted(tx, prints.values(), f"source = {archive.TRACES}")
     return {identity for identity, seen in prints.items() if seen in found}
 
 
-def already_counted(tx: Tx, late: list[Seen]) -> Iterable[Seen]:
+def already_counted(tx: Tx, late: list[LocatedSighting]) -> Iterable[LocatedSighting]:
     """The late sightings whose id is that of a guarded call, or of one that another instrumentation reported."""
-    asked: dict[str, list[tuple[Seen, bytes]]] = defaultdict(list)
+    asked: dict[str, list[tuple[LocatedSighting, bytes]]] = defaultdict(list)
     for one in late:
-        for name in filter(None, (one.node.call_id, one.sighting.response_id)):
+        for name in filter(None, (one.span.call_id, one.sighting.response_id)):
             asked[f"source = {archive.GUARDED}"].append((one, archive.fingerprint(name.encode())))
         if response_id := one.sighting.response_id:
-            others = f"source >= 0 AND source <> {sighting_index.source(one.origin.scope)}"
+            others = f"source >= 0 AND source <> {sighting_index.scope_key(one.source.scope)}"
             asked[others].append((one, sighting_index.fingerprint(sighting_index.response_key(response_id))))
     for sources, prints in asked.items():
-        wanted = [(one, (one.node.end + shift, each)) for one, each in prints for shift in (-MINUTE, 0, MINUTE)]
+        wanted = [(one, (one.span.end + shift, each)) for one, each in prints for shift in (-MINUTE, 0, MINUTE)]
         found = archive.noted(tx, (seen for _, seen in wanted), sources)
         yield from (one for one, seen in wanted if seen in found)
 
@@ -117,24 +117,24 @@ def archive_traces(tx: Tx, trace_ids: Collection[bytes], until: int) -> None:
     for trace in traces:
         summaries = _decode(earlier[trace.id]) if trace.id in earlier else []
         entries[trace.id] = msgspec.msgpack.encode([*summaries, _summarise(trace)])
-        ends = {node.end // MINUTE * MINUTE for node in trace.nodes.values()}
+        ends = {span.end // MINUTE * MINUTE for span in trace.spans.values()}
         minutes += [(end, archive.fingerprint(trace.id)) for end in ends]
     archive.put(tx, entries)
     archive.note(tx, archive.TRACES, minutes)
 
 
-def _summarise(trace: Trace) -> Summary:
-    nodes = trace.nodes
-    charged = {span_id for span_id, node in nodes.items() if node.charge}
+def _summarise(trace: Trace) -> TraceSummary:
+    spans = trace.spans
+    charged = {span_id for span_id, span in spans.items() if span.charge}
     contexts: dict[tuple[object, ...], int] = {}
     places = []
-    for node in nodes.values():
-        counted = node.id in charged or node.enclosing in charged or node.container in charged or bool(node.call_id)
-        places.append(contexts.setdefault((node.run, node.agent, node.outer_agents, counted), len(contexts)))
-    missing = trace.children.keys() - nodes.keys() - {b""}
+    for span in spans.values():
+        counted = span.id in charged or span.enclosing in charged or span.container in charged or bool(span.call_id)
+        places.append(contexts.setdefault((span.run, span.agent, span.outer_agents, counted), len(contexts)))
+    missing = trace.children.keys() - spans.keys() - {b""}
     awaited = {span_id: any(beneath) for span_id in missing if (beneath := _calls_beneath(trace, span_id))}
-    ids = map(_short, nodes) if len(nodes) <= _SHORT_IDS else nodes
-    return Summary(b"".join(ids), places, list(map(Context._make, contexts)), awaited)
+    ids = map(_short, spans) if len(spans) <= _SHORT_IDS else spans
+    return TraceSummary(b"".join(ids), places, list(map(Inherited._make, contexts)), awaited)
 
 
 def _calls_beneath(trace: Trace, span_id: bytes) -> set[bool]:
@@ -142,11 +142,11 @@ def _calls_beneath(trace: Trace, span_id: bytes) -> set[bool]:
     found, waiting = set(), [(span_id, True)]
     while waiting:
         parent, directly = waiting.pop()
-        for node in map(trace.nodes.__getitem__, trace.children.get(parent, ())):
-            nested = directly and node.kind <= Kind.MODEL
-            if node.sighting is not None:
+        for span in map(trace.spans.__getitem__, trace.children.get(parent, ())):
+            nested = directly and span.kind <= Kind.MODEL
+            if span.sighting is not None:
                 found.add(nested)
-            waiting.append((node.id, nested))
+            waiting.append((span.id, nested))
     return found
 
 

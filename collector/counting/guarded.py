@@ -8,8 +8,8 @@ import re
 from functools import lru_cache
 
 from killcord.budgets.ledger import holds
-from killcord.budgets.ledger.holds import Hold, Stage
-from killcord.collector.counting.merging import Group, Seen, home
+from killcord.budgets.ledger.holds import Hold, HoldStatus
+from killcord.collector.counting.merging import Group, LocatedSighting, home
 from killcord.collector.dialects.model import COUNTED, Kind
 from killcord.storage.database import Tx
 
@@ -24,73 +24,75 @@ def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
         position: None
         for position, group in enumerate(groups)
         for one in group
-        if one.node.call_id == COUNTED and not any(other.node.charge for other in group)
+        if one.span.call_id == COUNTED and not any(other.span.charge for other in group)
     }
     if not groups or not holds.exist(tx):
         return found
-    seen = [one for group in groups for one in group]
-    by_id = {hold.call.id: hold for hold in holds.named(tx, {one.node.call_id for one in seen if one.node.call_id})}
-    response_ids = {one.sighting.response_id for one in seen if one.sighting.response_id}
+    sightings = [one for group in groups for one in group]
+    by_id = {
+        hold.call.id: hold for hold in holds.named(tx, {one.span.call_id for one in sightings if one.span.call_id})
+    }
+    response_ids = {one.sighting.response_id for one in sightings if one.sighting.response_id}
     by_response = {hold.call.response_id: hold for hold in holds.answered_as(tx, response_ids)}
-    guarded_runs = holds.runs_with_any(tx, {one.node.run for one in seen if one.node.run})
+    guarded_runs = holds.runs_with_any(tx, {one.span.run for one in sightings if one.span.run})
 
     guesses = []
     for position, group in enumerate(groups) if by_id or by_response or guarded_runs else ():
-        candidates = [by_id[one.node.call_id] for one in group if one.node.call_id in by_id]
-        if guarded_runs and not candidates and (chief := home(group)).node.run in guarded_runs and chief.node.run:
-            first, last = min(one.node.start for one in group), max(one.node.end for one in group)
-            during = holds.started_within(tx, chief.node.run, first, last, _MOST_AT_ONCE)
+        candidates = [by_id[one.span.call_id] for one in group if one.span.call_id in by_id]
+        if guarded_runs and not candidates and (chief := home(group)).span.run in guarded_runs and chief.span.run:
+            first, last = min(one.span.start for one in group), max(one.span.end for one in group)
+            during = holds.started_within(tx, chief.span.run, first, last, _MOST_AT_ONCE)
             if not (candidates := [hold for hold in during if any(_is_of(one, hold) for one in group)]):
                 candidates = [hold for hold in during if all(_could_be(one, hold) for one in group)]
-                if chief.node.kind is Kind.MODEL and (awaited := _awaited(candidates, during)):
-                    guesses.append((chief.key, awaited.call.id, int(awaited.stage)))
+                if chief.span.kind is Kind.MODEL and (awaited := _awaited(candidates, during)):
+                    guesses.append((chief.key, awaited.call.id, int(awaited.status)))
                     chief.trace.head.guessed = True
-                    chief.trace.changed[chief.node.id] = chief.node
+                    chief.trace.changed[chief.span.id] = chief.span
         candidates = candidates or [
             by_response[key] for one in group if (key := one.sighting.response_id) in by_response
         ]
         if candidates:
-            answered = [hold for hold in candidates if hold.stage is not Stage.RETURNED]
-            found[position] = answered[0] if len(answered) == 1 and home(group).node.kind is Kind.MODEL else None
-    tx.insert("guesses", guesses, "(id) DO UPDATE SET hold_id = excluded.hold_id, stage = excluded.stage")
+            answered = [hold for hold in candidates if hold.status is not HoldStatus.RETURNED]
+            found[position] = answered[0] if len(answered) == 1 and home(group).span.kind is Kind.MODEL else None
+    tx.insert("guesses", guesses, "(id) DO UPDATE SET hold_id = excluded.hold_id, status = excluded.status")
     return found
 
 
-def outdated_guesses(tx: Tx, stage: Stage, most: int) -> list[bytes]:
-    """The keys of sightings that were weighed against a hold in this stage, which it has since left."""
+def outdated_guesses(tx: Tx, status: HoldStatus, most: int) -> list[bytes]:
+    """The keys of sightings that were weighed against a hold in this status, which it has since left."""
     rows = tx.rows(
         "SELECT guesses.id FROM guesses LEFT JOIN holds ON holds.id = hold_id "
-        "WHERE guesses.stage = ? AND (holds.id IS NULL OR holds.stage <> guesses.stage) LIMIT ?",
-        (int(stage), most),
+        "WHERE guesses.status = ? AND (holds.id IS NULL OR holds.status <> guesses.status) LIMIT ?",
+        (int(status), most),
     )
     return [key for (key,) in rows]
 
 
 def _awaited(candidates: list[Hold], during: list[Hold]) -> Hold | None:
     """A hold whose settlement could change the verdict."""
-    if any(hold.stage is Stage.SETTLED for hold in candidates):
+    if any(hold.status is HoldStatus.SETTLED for hold in candidates):
         return None
-    unsettled = [hold for hold in candidates or during if hold.stage in (Stage.HELD, Stage.ESTIMATED)]
-    return min(unsettled, key=lambda hold: hold.stage, default=None)
+    unsettled = [hold for hold in candidates or during if hold.status in (HoldStatus.HELD, HoldStatus.ESTIMATED)]
+    return min(unsettled, key=lambda hold: hold.status, default=None)
 
 
-def _is_of(one: Seen, hold: Hold) -> bool:
+def _is_of(one: LocatedSighting, hold: Hold) -> bool:
     response_id = one.sighting.response_id
-    return hold.parent_span_id == one.node.id.hex() or (
+    return hold.parent_span_id == one.span.id.hex() or (
         response_id is not None and response_id == hold.call.response_id
     )
 
 
-def _could_be(one: Seen, hold: Hold) -> bool:
+def _could_be(one: LocatedSighting, hold: Hold) -> bool:
     """Whether nothing tells this span apart from a guarded call that began while it was open."""
     call, sighting = hold.call, one.sighting
-    if one.node.kind is not Kind.MODEL:
+    if one.span.kind is not Kind.MODEL:
         return call.trace_id == one.trace.hex
-    if hold.stage is Stage.RETURNED:
+    if hold.status is HoldStatus.RETURNED:
         return False
     ours, theirs = _models(sighting.model, sighting.requested_model), _models(call.model, hold.requested_model)
     same_model = not (ours and theirs) or not ours.keys().isdisjoint(theirs)
-    if hold.stage is Stage.SETTLED and sighting.usage is not None and sighting.usage.input is not None:
+    if hold.status is HoldStatus.SETTLED and sighting.usage is not None and sighting.usage.input is not None:
         # Some instrumentations misreport a stream's output, or leave the cache out of the input.
         uncached = (call.input_tokens or 0) - (call.cache_read_tokens or 0) - (call.cache_write_tokens or 0)
         # A router's alias is like no model's name. But one prompt sent to gpt-4o and to gpt-4o-mini is two calls.

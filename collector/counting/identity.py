@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from killcord.budgets.ledger import archiving
 from killcord.budgets.ledger.accounts import decode_run
 from killcord.budgets.ledger.lifecycle import MAX_DEPTH
-from killcord.collector.counting.traces import Part, Trace
+from killcord.collector.counting.traces import RunInTrace, Trace
 from killcord.collector.dialects.spellings import short
 from killcord.storage.database import Tx
 
@@ -20,20 +20,20 @@ def separate_tenants(tx: Tx, traces: Collection[Trace]) -> dict[bytes, str]:
     claims: dict[tuple[Trace, str], str] = {}
     for trace in traces:
         head = trace.head
-        for node in trace.changed.values():
-            if node.run is None:
+        for span in trace.changed.values():
+            if span.run is None:
                 continue
-            node.run = head.renamed.get(node.run, node.run)
-            tenant = (node.tags or {}).get(TENANT) or head.origins[node.origin].tags.get(TENANT)
-            if tenant and not ((part := head.parts.get(node.run)) and TENANT in _labels(trace, part)):
-                claims.setdefault((trace, node.run), tenant)
+            span.run = head.renamed.get(span.run, span.run)
+            tenant = (span.tags or {}).get(TENANT) or head.sources[span.source].tags.get(TENANT)
+            if tenant and not ((part := head.parts.get(span.run)) and TENANT in _labels(trace, part)):
+                claims.setdefault((trace, span.run), tenant)
     if not claims:
         return {}
     run_ids = {run_id for _, run_id in claims}
     runs = [decode_run(state) for (state,) in tx.rows_in("SELECT state FROM runs WHERE id IN ({})", run_ids)]
     runs += archiving.archived_runs(tx, run_ids - {run.id for run in runs})
     owners = {run.id: run.tags[TENANT] for run in runs if TENANT in run.tags}
-    own_traces = {(run.trace_id, run.id) for run in runs if run.meter.guarded and run.rooted}
+    own_traces = {(run.trace_id, run.id) for run in runs if run.account.guarded and run.rooted}
     warnings = {}
     for (trace, run_id), tenant in claims.items():
         if (trace.hex, run_id) in own_traces or run_id in trace.head.renamed.values():
@@ -41,9 +41,9 @@ def separate_tenants(tx: Tx, traces: Collection[Trace]) -> dict[bytes, str]:
         if (owner := owners.setdefault(run_id, tenant)) != tenant:
             apart = trace.head.renamed[run_id] = short(f"{run_id} (tenant {tenant})")
             trace.head.parts.pop(run_id, None)
-            for node in trace.nodes.values():
-                if node.run == run_id:
-                    node.run, trace.changed[node.id] = apart, node
+            for span in trace.spans.values():
+                if span.run == run_id:
+                    span.run, trace.changed[span.id] = apart, span
             warnings[trace.id] = (
                 f"Run {run_id!r} has the tag tenant={owner!r}, so spans with tenant={tenant!r} count as run {apart!r}."
             )
@@ -55,7 +55,7 @@ def newly_enclosed(trace: Trace) -> Iterable[tuple[str, list[dict[str, str]]]]:
     parts = trace.head.parts
     for run_id, part in parts.items():
         enclosing, inner, passed = [], part, {run_id}
-        while (above := trace.nodes.get(inner.above)) and (outer_id := above.run or "") not in passed:
+        while (above := trace.spans.get(inner.above)) and (outer_id := above.run or "") not in passed:
             if len(passed) > MAX_DEPTH or outer_id not in parts:
                 break
             passed.add(outer_id)
@@ -66,7 +66,7 @@ def newly_enclosed(trace: Trace) -> Iterable[tuple[str, list[dict[str, str]]]]:
             yield run_id, enclosing
 
 
-def _labels(trace: Trace, part: Part) -> dict[str, str]:
-    origin = trace.head.origins[part.origin]
-    named = {"run": part.name, "service": origin.service, "version": origin.version}
-    return origin.tags | part.tags | {key: value for key, value in named.items() if value}
+def _labels(trace: Trace, part: RunInTrace) -> dict[str, str]:
+    source = trace.head.sources[part.source]
+    named = {"run": part.name, "service": source.service, "version": source.version}
+    return source.tags | part.tags | {key: value for key, value in named.items() if value}

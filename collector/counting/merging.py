@@ -7,7 +7,7 @@ import msgspec
 
 from killcord.budgets.policy.prices import Usage
 from killcord.collector.counting.traces import Trace
-from killcord.collector.dialects.model import Node, Origin, Sighting
+from killcord.collector.dialects.model import Sighting, SpanSource, TraceSpan
 from killcord.collector.dialects.spellings import PROVIDER_SDKS
 from killcord.storage.database import SECOND
 
@@ -15,20 +15,20 @@ INSTANT_SLACK = 2 * SECOND
 """A log record marks a call's end with one instant, which may fall just outside the spans of the same call."""
 
 
-class Seen(msgspec.Struct, eq=False, gc=False):
+class LocatedSighting(msgspec.Struct, eq=False, gc=False):
     """A sighting, with where it was made."""
 
     trace: Trace
-    node: Node
+    span: TraceSpan
     sighting: Sighting
 
     @property
     def key(self) -> bytes:
-        return self.trace.id + self.node.id
+        return self.trace.id + self.span.id
 
     @property
-    def origin(self) -> Origin:
-        return self.trace.head.origins[self.node.origin]
+    def source(self) -> SpanSource:
+        return self.trace.head.sources[self.span.source]
 
     @property
     def counts(self) -> tuple[int | None, int | None] | None:
@@ -36,30 +36,30 @@ class Seen(msgspec.Struct, eq=False, gc=False):
         return None if usage is None else (usage.input, usage.output)
 
 
-Group = list[Seen]
+Group = list[LocatedSighting]
 
 
 def contains(outer_start: int, outer_end: int, start: int, end: int) -> bool:
     return outer_start <= start and end <= outer_end + (INSTANT_SLACK if start == end else 0)
 
 
-def same_response(a: Seen, b: Seen) -> bool:
+def same_response(a: LocatedSighting, b: LocatedSighting) -> bool:
     """Some servers reuse ids, which shows when one instrumentation reports one id twice, apart, with other usage."""
     if not a.sighting.response_id or a.sighting.response_id != b.sighting.response_id:
         return False
-    apart = a.node.end <= b.node.start or b.node.end <= a.node.start
-    return not (apart and a.origin.scope == b.origin.scope and a.counts and b.counts and a.counts != b.counts)
+    apart = a.span.end <= b.span.start or b.span.end <= a.span.start
+    return not (apart and a.source.scope == b.source.scope and a.counts and b.counts and a.counts != b.counts)
 
 
-def look_alike(outer: Seen, inner: Seen) -> bool:
+def look_alike(outer: LocatedSighting, inner: LocatedSighting) -> bool:
     """With no id and no ancestry to go by: two instrumentations of one service saw the same usage at the same time."""
     return (
         outer.counts == inner.counts
         and (outer.counts is not None or outer.trace is inner.trace)
-        and outer.origin.scope != inner.origin.scope
-        and outer.origin.service == inner.origin.service
-        and contains(outer.node.start, outer.node.end, inner.node.start, inner.node.end)
-        and _agree(outer.node.run, inner.node.run)
+        and outer.source.scope != inner.source.scope
+        and outer.source.service == inner.source.service
+        and contains(outer.span.start, outer.span.end, inner.span.start, inner.span.end)
+        and _agree(outer.span.run, inner.span.run)
         and _agree(outer.sighting.response_id, inner.sighting.response_id)
     )
 
@@ -68,24 +68,26 @@ def _agree(a: str | None, b: str | None) -> bool:
     return a is None or b is None or a == b
 
 
-def calls(cluster: list[Seen]) -> list[Group]:
+def calls(cluster: list[LocatedSighting]) -> list[Group]:
     """Divide sightings into calls. A span that only wraps several calls is in none."""
-    seen = sorted((one for one in cluster if not one.node.covered), key=_innermost_first)
-    group_of = {one: [one] for one in seen}
+    sightings = sorted((one for one in cluster if not one.span.covered), key=_innermost_first)
+    group_of = {one: [one] for one in sightings}
 
-    def join(a: Seen, b: Seen) -> None:
+    def join(a: LocatedSighting, b: LocatedSighting) -> None:
         if (ours := group_of[a]) is not (theirs := group_of[b]):
             ours += theirs
             group_of.update(dict.fromkeys(theirs, ours))
 
-    pairs = list(permutations(seen, 2))
+    pairs = list(permutations(sightings, 2))
     for a, b in pairs:
         if same_response(a, b):
             join(a, b)
 
     wrappers = []
-    for outer in seen:
-        nested = (group_of[one] for one in seen if one.trace is outer.trace and one.node.enclosing == outer.node.id)
+    for outer in sightings:
+        nested = (
+            group_of[one] for one in sightings if one.trace is outer.trace and one.span.enclosing == outer.span.id
+        )
         inner = [group for group in _distinct(nested) if _ids_agree(group, group_of[outer])]
         if _one_call(inner, outer):
             for group in inner:
@@ -95,7 +97,7 @@ def calls(cluster: list[Seen]) -> list[Group]:
 
     # Taking the span that ends first, with the earliest span inside it, pairs off as many as can be paired.
     alike = [(a, b) for a, b in pairs if look_alike(a, b)]
-    for a, b in sorted(alike, key=lambda pair: (pair[0].node.end, pair[1].node.start, pair[0].key, pair[1].key)):
+    for a, b in sorted(alike, key=lambda pair: (pair[0].span.end, pair[1].span.start, pair[0].key, pair[1].key)):
         ours, theirs = group_of[a], group_of[b]
         if (
             ours not in wrappers
@@ -107,7 +109,7 @@ def calls(cluster: list[Seen]) -> list[Group]:
     return [group for group in _distinct(group_of.values()) if group not in wrappers]
 
 
-def _one_call(inner: list[Group], outer: Seen) -> bool:
+def _one_call(inner: list[Group], outer: LocatedSighting) -> bool:
     """Whether all that is nested in one model span is that span's own call."""
     counts = [found for group in inner if (found := next((one.counts for one in group if one.counts), None))]
     response_ids = {one.sighting.response_id for group in inner for one in group} - {None}
@@ -129,23 +131,23 @@ def _ids_agree(a: Group, b: Group) -> bool:
 
 
 def _scopes_differ(groups: list[Group]) -> bool:
-    scopes = [{one.origin.scope for one in group} for group in groups]
+    scopes = [{one.source.scope for one in group} for group in groups]
     return sum(map(len, scopes)) == len(set().union(*scopes))
 
 
-def _innermost_first(one: Seen) -> tuple[int, int, bool, bytes]:
-    return -one.node.start, one.node.end, one.node.enclosing is None, one.key
+def _innermost_first(one: LocatedSighting) -> tuple[int, int, bool, bytes]:
+    return -one.span.start, one.span.end, one.span.enclosing is None, one.key
 
 
-def home(group: Group) -> Seen:
+def home(group: Group) -> LocatedSighting:
     """The sighting that knows best whose call this is."""
     ordered = sorted(group, key=_innermost_first)
-    return max(ordered, key=lambda one: (one.node.run is not None, one.node.agent is not None, bool(one.node.parent)))
+    return max(ordered, key=lambda one: (one.span.run is not None, one.span.agent is not None, bool(one.span.parent)))
 
 
 def merge(group: Group) -> Sighting:
     """Each field from the first sighting that has it: the provider's own SDK, then the innermost."""
-    ordered = sorted(group, key=lambda one: (one.origin.scope not in PROVIDER_SDKS, _innermost_first(one)))
+    ordered = sorted(group, key=lambda one: (one.source.scope not in PROVIDER_SDKS, _innermost_first(one)))
     sightings = [one.sighting for one in ordered]
     merged = Sighting(*(_first(sightings, field) for field in Sighting.__struct_fields__))
     if usages := [sighting.usage for sighting in sightings if sighting.usage is not None]:

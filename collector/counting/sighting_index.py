@@ -12,48 +12,48 @@ from zlib import crc32
 
 import msgspec
 
-from killcord.collector.counting.merging import INSTANT_SLACK, Seen, contains
+from killcord.collector.counting.merging import INSTANT_SLACK, LocatedSighting, contains
 from killcord.storage.cleanup import archive
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import MINUTE, Lock, Row, Tx
 
 _LOOK_AHEAD = 5 * MINUTE
-"""How much later than a span its twin may end."""
+"""How much later than one sighting another of the same call may end."""
 _NEAREST = 8
 _SLICE = 1000
 _LOW = 0xFFFFFFFF
 _END, _START, _USAGE, _RESPONSE, _KEY = range(5)
 
 
-def record_and_find(tx: Tx, new: list[Seen]) -> Iterator[tuple[Seen, bytes]]:
-    """Index new sightings, and pair each with the keys of other instrumentations' sightings that could be its twins."""
-    by_scope: dict[str, list[Seen]] = defaultdict(list)
+def record_and_find(tx: Tx, new: list[LocatedSighting]) -> Iterator[tuple[LocatedSighting, bytes]]:
+    """Index new sightings, and pair each with the keys of other instrumentations' that could be of the same call."""
+    by_scope: dict[str, list[LocatedSighting]] = defaultdict(list)
     for one in new:
-        by_scope[one.trace.head.origins[one.node.origin].scope].append(one)
+        by_scope[one.trace.head.sources[one.span.source].scope].append(one)
     # An emitter is one scope in one minute of arrival, so that old rows go by the range.
     emitters = {emitter for (emitter,) in tx.rows("SELECT id FROM emitters")}
     rows: dict[int, list[Row]] = {}
-    for scope, seen in by_scope.items():
-        emitter = tx.now // MINUTE << 32 | source(scope)
+    for scope, sightings in by_scope.items():
+        emitter = tx.now // MINUTE << 32 | scope_key(scope)
         if emitter not in emitters:
             emitters.add(emitter)
             tx.execute("INSERT INTO emitters VALUES (?)", (emitter,))
-        block = rows[emitter] = [_row(one) for one in seen]
+        block = rows[emitter] = [_row(one) for one in sightings]
         ends = [row[_END] for row in block]
         tx.execute(
             "INSERT INTO sighting_blocks (emitter, first_ns, last_ns, sightings) VALUES (?, ?, ?, ?)",
             (emitter, min(ends), max(ends), msgspec.msgpack.encode(block)),
         )
-    for (emitter, own), seen in zip(rows.items(), by_scope.values(), strict=True):
+    for (emitter, own), sightings in zip(rows.items(), by_scope.values(), strict=True):
         if others := [other for other in emitters if (other ^ emitter) & _LOW]:
-            by_time: dict[int, list[tuple[Seen, Row]]] = defaultdict(list)
-            for one, row in zip(seen, own, strict=True):
+            by_time: dict[int, list[tuple[LocatedSighting, Row]]] = defaultdict(list)
+            for one, row in zip(sightings, own, strict=True):
                 by_time[row[_END] // MINUTE].append((one, row))
             for wanted in by_time.values():
                 yield from _search(tx, others, wanted)
 
 
-def source(scope: str) -> int:
+def scope_key(scope: str) -> int:
     return crc32(scope.encode())
 
 
@@ -67,14 +67,16 @@ def fingerprint(response_key: int) -> bytes:
     return response_key.to_bytes(6, "little")
 
 
-def _row(one: Seen) -> Row:
-    node, usage, response_id = one.node, one.sighting.usage, one.sighting.response_id
+def _row(one: LocatedSighting) -> Row:
+    span, usage, response_id = one.span, one.sighting.usage, one.sighting.response_id
     # Spans with no usage look alike only within one trace.
     usage_key = -crc32(one.trace.id) - 1 if usage is None else (usage.input or 0) << 28 | (usage.output or 0)
-    return node.end, node.start, usage_key, response_key(response_id) if response_id else None, one.trace.id + node.id
+    return span.end, span.start, usage_key, response_key(response_id) if response_id else None, one.trace.id + span.id
 
 
-def _search(tx: Tx, emitters: list[int], wanted: list[tuple[Seen, Row]]) -> Iterator[tuple[Seen, bytes]]:
+def _search(
+    tx: Tx, emitters: list[int], wanted: list[tuple[LocatedSighting, Row]]
+) -> Iterator[tuple[LocatedSighting, bytes]]:
     def listed(column: int, mask: int = -1) -> str:
         return ",".join({str(row[column] & mask) for _, row in wanted if row[column] is not None}) or "NULL"
 

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from killcord.budgets.ledger.accounts import Ending
-from killcord.collector.dialects.model import Kind, Node, Origin, agents_around
+from killcord.collector.dialects.model import Kind, SpanSource, TraceSpan, agents_around
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, Row, Tx, replacing
 
@@ -20,12 +20,12 @@ _CACHED_SPANS = 300_000
 _MODEL = Kind.MODEL
 
 
-class Part(msgspec.Struct, array_like=True, gc=False):
+class RunInTrace(msgspec.Struct, array_like=True, gc=False):
     """What a trace knows of one run. It is kept from the first span on, before anything shows that there is a run."""
 
     first_ns: int
     last_ns: int
-    origin: int
+    source: int
     name: str | None = None
     tags: dict[str, str] = {}
     ending: Ending | None = None
@@ -41,11 +41,11 @@ class Part(msgspec.Struct, array_like=True, gc=False):
 
 class Head(msgspec.Struct, array_like=True, gc=False):
     received_ns: int
-    origins: list[Origin] = []
-    parts: dict[str, Part] = {}
+    sources: list[SpanSource] = []
+    parts: dict[str, RunInTrace] = {}
     """By `killcord.run.id`, or "" for the trace's own run."""
     rooted: bool = False
-    nodes: list[Node] = []
+    spans: list[TraceSpan] = []
     pages: int = 0
     archived: bool = False
     """Its earlier spans are in the archive."""
@@ -56,79 +56,79 @@ class Head(msgspec.Struct, array_like=True, gc=False):
 
 
 class Trace:
-    __slots__ = ("changed", "children", "head", "hex", "id", "nodes", "responses")
+    __slots__ = ("changed", "children", "head", "hex", "id", "responses", "spans")
 
     def __init__(self, trace_id: bytes, head: Head) -> None:
         self.id, self.hex, self.head = trace_id, trace_id.hex(), head
-        self.nodes: dict[bytes, Node] = {}
+        self.spans: dict[bytes, TraceSpan] = {}
         self.children: dict[bytes, list[bytes]] = {}
         self.responses: dict[str, list[bytes]] = {}
-        self.changed: dict[bytes, Node] = {}
-        self.put(head.nodes)
+        self.changed: dict[bytes, TraceSpan] = {}
+        self.put(head.spans)
 
-    def put(self, nodes: list[Node]) -> None:
-        """Add nodes, or later states of nodes, as they are."""
-        known, children = self.nodes, self.children
-        for node in nodes:
-            if node.id not in known:
-                if (siblings := children.get(node.parent)) is None:
-                    children[node.parent] = [node.id]
+    def put(self, spans: list[TraceSpan]) -> None:
+        """Add spans, or later states of spans, as they are."""
+        known, children = self.spans, self.children
+        for span in spans:
+            if span.id not in known:
+                if (siblings := children.get(span.parent)) is None:
+                    children[span.parent] = [span.id]
                 else:
-                    siblings.append(node.id)
-                if node.sighting is not None and node.sighting.response_id:
-                    self.responses.setdefault(node.sighting.response_id, []).append(node.id)
-            known[node.id] = node
+                    siblings.append(span.id)
+                if span.sighting is not None and span.sighting.response_id:
+                    self.responses.setdefault(span.sighting.response_id, []).append(span.id)
+            known[span.id] = span
 
-    def add(self, new: list[Node]) -> None:
+    def add(self, new: list[TraceSpan]) -> None:
         """Add spans that have just arrived, and note in `changed` every span whose context that changes."""
-        nodes, children, changed = self.nodes, self.children, self.changed
-        waiting = [nodes[child] for node in new for child in children.get(node.id, ())] if nodes else []
+        spans, children, changed = self.spans, self.children, self.changed
+        waiting = [spans[child] for span in new for child in children.get(span.id, ())] if spans else []
         self.put(new)
         waiting += new
-        for node in waiting:
-            changed[node.id] = node
+        for span in waiting:
+            changed[span.id] = span
         while waiting:
-            node = waiting.pop()
-            if (parent := nodes.get(node.parent)) is not None and _inherit(node, parent):
-                changed[node.id] = node
-                if node.id in children:
-                    waiting += [nodes[child] for child in children[node.id]]
+            span = waiting.pop()
+            if (parent := spans.get(span.parent)) is not None and _inherit(span, parent):
+                changed[span.id] = span
+                if span.id in children:
+                    waiting += [spans[child] for child in children[span.id]]
 
-    def ancestry(self, span_id: bytes) -> Iterator[Node]:
+    def ancestry(self, span_id: bytes) -> Iterator[TraceSpan]:
         """A span and those above it, as far as they have come. It has no end if their parents form a circle."""
-        while node := self.nodes.get(span_id):
-            yield node
-            span_id = node.parent
+        while span := self.spans.get(span_id):
+            yield span
+            span_id = span.parent
 
-    def origin(self, origin: Origin) -> int:
-        origins = self.head.origins
-        if origin not in origins:
-            origins.append(origin)
-        return origins.index(origin)
+    def source(self, source: SpanSource) -> int:
+        sources = self.head.sources
+        if source not in sources:
+            sources.append(source)
+        return sources.index(source)
 
 
-def _inherit(node: Node, parent: Node) -> bool:
+def _inherit(span: TraceSpan, parent: TraceSpan) -> bool:
     learnt = False
-    if node.run is None and parent.run is not None:
-        node.run, learnt = parent.run, True
-    if node.agent is None and parent.agent is not None:
-        node.agent, learnt = parent.agent, True
-    if parent.agent is not None and (parent.outer_agents or parent.agent != node.agent):
-        around = agents_around(node.agent, parent.agent, parent.outer_agents)
-        if len(around) > len(node.outer_agents):
-            node.outer_agents, learnt = around, True
+    if span.run is None and parent.run is not None:
+        span.run, learnt = parent.run, True
+    if span.agent is None and parent.agent is not None:
+        span.agent, learnt = parent.agent, True
+    if parent.agent is not None and (parent.outer_agents or parent.agent != span.agent):
+        around = agents_around(span.agent, parent.agent, parent.outer_agents)
+        if len(around) > len(span.outer_agents):
+            span.outer_agents, learnt = around, True
     is_model = parent.kind is _MODEL
-    if node.container is None:
+    if span.container is None:
         container = parent.id if parent.sighting is not None and not is_model else parent.container
-        if container is not None and container != node.id:
-            node.container, learnt = container, True
-    if node.kind <= _MODEL:
-        if node.enclosing is None:
+        if container is not None and container != span.id:
+            span.container, learnt = container, True
+    if span.kind <= _MODEL:
+        if span.enclosing is None:
             enclosing = parent.id if parent.sighting is not None and is_model else parent.enclosing
-            if enclosing is not None and enclosing != node.id:
-                node.enclosing, learnt = enclosing, True
-        if node.call_id is None and parent.call_id is not None and parent.kind <= _MODEL:
-            node.call_id, learnt = parent.call_id, True
+            if enclosing is not None and enclosing != span.id:
+                span.enclosing, learnt = enclosing, True
+        if span.call_id is None and parent.call_id is not None and parent.kind <= _MODEL:
+            span.call_id, learnt = parent.call_id, True
     return learnt
 
 
@@ -137,7 +137,7 @@ _decode_head = msgspec.msgpack.Decoder(Head).decode
 _LZ4 = pa.Codec("lz4_raw")
 _COMPRESSED = b"\0"
 """Starts a compressed head, before its size. No MessagePack array starts so."""
-_decode_page = msgspec.msgpack.Decoder(list[Node]).decode
+_decode_page = msgspec.msgpack.Decoder(list[TraceSpan]).decode
 
 
 def _pack(head: Head) -> bytes:
@@ -180,7 +180,7 @@ class TraceStore:
             else:
                 pages_read, trace.head = trace.head.pages, head
             if head.pages > pages_read:
-                sql = "SELECT nodes FROM trace_pages WHERE trace_id = ? AND page > ? ORDER BY page"
+                sql = "SELECT spans FROM trace_pages WHERE trace_id = ? AND page > ? ORDER BY page"
                 for (page,) in tx.rows(sql, (trace_id, pages_read)):
                     trace.put(_decode_page(page))
             traces[trace_id] = trace
@@ -190,13 +190,13 @@ class TraceStore:
         heads, large = [], []
         for trace in traces:
             head = trace.head
-            if len(trace.nodes) <= _INLINE:
-                head.nodes = list(trace.nodes.values())
+            if len(trace.spans) <= _INLINE:
+                head.spans = list(trace.spans.values())
             else:
                 large.append(trace)
                 if trace.changed:
-                    page = list((trace.changed if head.pages else trace.nodes).values())
-                    head.nodes, head.pages = [], head.pages + 1
+                    page = list((trace.changed if head.pages else trace.spans).values())
+                    head.spans, head.pages = [], head.pages + 1
                     tx.execute("INSERT INTO trace_pages VALUES (?, ?, ?)", (trace.id, head.pages, _encode(page)))
             if trace.changed:
                 heads.append(
@@ -209,6 +209,6 @@ class TraceStore:
 
     def _keep(self, traces: list[Trace]) -> None:
         self._large.update((trace.id, trace) for trace in traces)
-        spans = sum(len(trace.nodes) for trace in self._large.values())
-        while spans > _CACHED_SPANS and len(self._large) > len(traces):
-            spans -= len(self._large.pop(next(iter(self._large))).nodes)
+        cached = sum(len(trace.spans) for trace in self._large.values())
+        while cached > _CACHED_SPANS and len(self._large) > len(traces):
+            cached -= len(self._large.pop(next(iter(self._large))).spans)

@@ -1,4 +1,4 @@
-"""Turns OTLP requests into nodes, with no look at the ledger."""
+"""Turns OTLP requests into spans, with no look at the ledger."""
 
 from functools import lru_cache
 from itertools import islice
@@ -8,7 +8,7 @@ import msgspec
 
 from killcord.collector.dialects import attributes, spellings
 from killcord.collector.dialects.attributes import text
-from killcord.collector.dialects.model import Kind, Node, Origin
+from killcord.collector.dialects.model import Kind, SpanSource, TraceSpan
 from killcord.collector.dialects.spellings import MAX_NAME, short
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.json_encoding import UNREADABLE
@@ -30,11 +30,11 @@ _OTHER = Kind.OTHER
 _short_name = lru_cache(maxsize=1024)(text)
 
 
-class Batch(msgspec.Struct, array_like=True):
+class SpanBatch(msgspec.Struct, array_like=True):
     trace_ids: list[bytes] = []
-    nodes: list[Node] = []
+    spans: list[TraceSpan] = []
     """This and `trace_ids` have an item a span, in the order of the requests."""
-    origins: list[Origin] = []
+    sources: list[SpanSource] = []
     ends: list[int] = []
     """Where each request's spans end."""
     invalid: dict[int, str] = {}
@@ -43,9 +43,9 @@ class Batch(msgspec.Struct, array_like=True):
     """The positions of the spans that may hold a secret. None if no resource does either."""
 
 
-def read(requests: list[bytes], now: int) -> Batch:
+def read(requests: list[bytes], now: int) -> SpanBatch:
     """The requests must have passed `otlp.check`."""
-    batch = Batch()
+    batch = SpanBatch()
     for request in requests:
         for resource in decoding.ShallowRequest.FromString(request).resource_spans:
             described = tuple(resource.resource.attributes)
@@ -55,9 +55,9 @@ def read(requests: list[bytes], now: int) -> Batch:
             if has_command:
                 batch.to_redact = batch.to_redact or []
             for scope in resource.scope_spans:
-                batch.origins.append(Origin(short(text(scope.scope.name)), *found))
+                batch.sources.append(SpanSource(short(text(scope.scope.name)), *found))
                 _read_spans(batch, scope.spans, now)
-        batch.ends.append(len(batch.nodes))
+        batch.ends.append(len(batch.spans))
     return batch
 
 
@@ -66,12 +66,12 @@ def read_encoded(request: bytes, now: int) -> bytes:
     return msgspec.msgpack.encode(read([request], now))
 
 
-decode = msgspec.msgpack.Decoder(Batch).decode
+decode = msgspec.msgpack.Decoder(SpanBatch).decode
 
 
 @lru_cache(maxsize=256)
 def _describe(resource: tuple[bytes, ...]) -> tuple[tuple[str | None, str | None, str | None, dict[str, str]], bool]:
-    """The fields of an `Origin`, and whether the resource has a command line."""
+    """The fields of an `SpanSource`, and whether the resource has a command line."""
     found = attributes.scalars(resource)
     service, version, run = (
         short(found.get(key, "")) for key in ("service.name", "service.version", "killcord.run.id")
@@ -80,40 +80,40 @@ def _describe(resource: tuple[bytes, ...]) -> tuple[tuple[str | None, str | None
     return (service or None, version or None, run or None, _tags(found)), has_command
 
 
-def _read_spans(batch: Batch, spans: Any, now: int) -> None:
-    place, origin, latest = len(batch.origins) - 1, batch.origins[-1], now + 365 * DAY
-    for span in spans:
-        trace_id, span_id, parent = span.trace_id, span.span_id, span.parent_span_id
-        start, end, name = span.start_time_unix_nano, span.end_time_unix_nano, span.name
+def _read_spans(batch: SpanBatch, sent_spans: Any, now: int) -> None:
+    place, source, latest = len(batch.sources) - 1, batch.sources[-1], now + 365 * DAY
+    for sent in sent_spans:
+        trace_id, span_id, parent = sent.trace_id, sent.span_id, sent.parent_span_id
+        start, end, name = sent.start_time_unix_nano, sent.end_time_unix_nano, sent.name
         name = _short_name(name) if len(name) <= MAX_NAME else short(text(name))
         if not _EARLIEST <= start <= end <= latest:
             # A time that cannot be true gives way to the span's other time, or to the present.
             start = end = next((time for time in (start, end) if _EARLIEST <= time <= latest), now)
         if parent in (span_id, _NO_SPAN):
             parent = b""
-        node = Node(span_id, parent, _OTHER, start, end, place, None, None, name, None)
+        span = TraceSpan(span_id, parent, _OTHER, start, end, place, None, None, name, None)
         if len(trace_id) != 16 or trace_id == _NO_TRACE:
             _, unreadable, why = name.partition(UNREADABLE)
-            batch.invalid[len(batch.nodes)] = (
+            batch.invalid[len(batch.spans)] = (
                 why if unreadable else "a trace id must be 16 bytes (32 hex digits) and not all zero"
             )
         elif len(span_id) != 8 or span_id == _NO_SPAN:
-            batch.invalid[len(batch.nodes)] = "a span id must be 8 bytes (16 hex digits) and not all zero"
+            batch.invalid[len(batch.spans)] = "a span id must be 8 bytes (16 hex digits) and not all zero"
         else:
-            if (status := span.status).code == _STATUS_ERROR:
-                node.error = text(status.message)[: 4 * MAX_ERROR] or NO_MESSAGE
-            node.entry = span.kind in _ENTRY_KINDS or span.flags & _REMOTE_PARENT == _REMOTE_PARENT
-            fields, own = attributes.pick(span.attributes[:])
-            spellings.read(node, fields, origin)
+            if (status := sent.status).code == _STATUS_ERROR:
+                span.error = text(status.message)[: 4 * MAX_ERROR] or NO_MESSAGE
+            span.entry = sent.kind in _ENTRY_KINDS or sent.flags & _REMOTE_PARENT == _REMOTE_PARENT
+            fields, own = attributes.pick(sent.attributes[:])
+            spellings.read(span, fields, source)
             if own:
-                node.marked, node.tags = True, (node.tags or {}) | _tags(own) or None
+                span.marked, span.tags = True, (span.tags or {}) | _tags(own) or None
                 if not own.keys().isdisjoint(TRIGGERS):
-                    node.report, node.name = own, name
-            if node.error or status.message or fields.may_hold_secrets or span.events:
+                    span.report, span.name = own, name
+            if span.error or status.message or fields.may_hold_secrets or sent.events:
                 batch.to_redact = batch.to_redact or []
-                batch.to_redact.append(len(batch.nodes))
+                batch.to_redact.append(len(batch.spans))
         batch.trace_ids.append(trace_id)
-        batch.nodes.append(node)
+        batch.spans.append(span)
 
 
 def _tags(found: dict[str, str]) -> dict[str, str]:

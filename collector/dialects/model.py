@@ -18,7 +18,7 @@ class Kind(IntEnum):
     AGENT = 3
 
 
-class Origin(msgspec.Struct, array_like=True, gc=False):
+class SpanSource(msgspec.Struct, array_like=True, gc=False):
     """The instrumentation scope and the resource that a span came from."""
 
     scope: str
@@ -39,8 +39,8 @@ class Sighting(msgspec.Struct, array_like=True, gc=False):
     service_tier: str | None = None
 
 
-class Charge(msgspec.Struct, array_like=True, gc=False):
-    """The call that a node stands for in the ledger, as it was charged, so that it can be taken back exactly."""
+class CountedCall(msgspec.Struct, array_like=True, gc=False):
+    """The call that a span stands for in the ledger, as it was charged, so that it can be taken back exactly."""
 
     run: str | None
     agent: str | None
@@ -51,13 +51,13 @@ class Charge(msgspec.Struct, array_like=True, gc=False):
     outer_agents: tuple[str, ...] = ()
 
 
-class Node(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
+class TraceSpan(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     id: bytes
     parent: bytes
     kind: Kind
     start: int
     end: int
-    origin: int
+    source: int
     """A position in the origins of its batch, and later of its trace."""
     agent: str | None
     run: str | None
@@ -66,7 +66,7 @@ class Node(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     sighting: Sighting | None
     booked: tuple[str | None, str | None, bool] | None = None
     """The run and agent under which it was last counted, and whether as a tool call."""
-    charge: Charge | None = None
+    charge: CountedCall | None = None
     marked: bool = False
     """It makes its trace a run whatever else is in it."""
     tags: dict[str, str] | None = None
@@ -79,7 +79,7 @@ class Node(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     covered: bool = False
     """It only repeats the usage of calls beneath it."""
     cluster: list[bytes] | None = None
-    """The trace and span ids of all spans, this one included, among which its twins may be."""
+    """The trace and span ids of all spans, this one included, that might report the same call."""
     report: dict[str, str] | None = None
     entry: bool = False
     """Its parent is in another process, which may not report here."""

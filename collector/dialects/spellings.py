@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from killcord.budgets.policy.prices import Usage
-from killcord.collector.dialects.model import Kind, Node, Origin, Sighting
+from killcord.collector.dialects.model import Kind, Sighting, SpanSource, TraceSpan
 from killcord.protocol.budget_api import MAX_CALL_TOKENS
 from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE
 
@@ -146,33 +146,33 @@ def count(value: object) -> int | None:
     return round(number) if 0 <= number <= MAX_CALL_TOKENS else None
 
 
-def read(node: Node, fields: Any, origin: Origin) -> None:
-    """Fill in a node, which comes with its span's ids, times, name and error, from the span's attributes."""
-    name, operation = node.name or "", fields.operation
+def read(span: TraceSpan, fields: Any, source: SpanSource) -> None:
+    """Fill in a span, which comes with its ids, times, name and error, from its attributes."""
+    name, operation = span.name or "", fields.operation
     kind = _KINDS.get(operation) or _KINDS.get(fields.span_kind) or _OTHER
     if kind is _OTHER and fields.vercel_operation:
         kind = _KINDS.get(fields.vercel_operation.rpartition(".")[2], _OTHER)
     if name.startswith("claude_code."):
-        kind = _claude_code(name, fields, origin)
+        kind = _claude_code(name, fields, source)
     if operation != "create_agent":
-        node.agent = _agent(fields, kind, name, origin.scope)
+        span.agent = _agent(fields, kind, name, source.scope)
     if fields.input is not None or fields.output is not None:
         # Codex reports each call in a log record, and repeats the counts on the spans of its turns.
-        if kind is _MODEL or origin.service not in _CODEX:
-            node.sighting = _sighting(fields, _usage(fields, origin.scope))
+        if kind is _MODEL or source.service not in _CODEX:
+            span.sighting = _sighting(fields, _usage(fields, source.scope))
     elif kind is _MODEL:
-        if _only_prepares(fields, name, origin.scope):
+        if _only_prepares(fields, name, source.scope):
             kind = _OTHER
-        elif node.error is None:
-            node.sighting = _sighting(fields, None)
-    node.kind = kind
-    # A model span makes a run only by the call that it is counted as, since it may prove to be another trace's twin.
-    node.marked = kind is not _OTHER if node.sighting is None else kind > _MODEL
-    node.run = fields.run or origin.run
-    node.call_id = fields.call_id
-    node.name = (fields.tool or name) if kind is _TOOL else name if not node.parent or fields.run else None
+        elif span.error is None:
+            span.sighting = _sighting(fields, None)
+    span.kind = kind
+    # A model span makes a run only by the call that it is counted as, since another trace may have that call too.
+    span.marked = kind is not _OTHER if span.sighting is None else kind > _MODEL
+    span.run = fields.run or source.run
+    span.call_id = fields.call_id
+    span.name = (fields.tool or name) if kind is _TOOL else name if not span.parent or fields.run else None
     if fields.conversation:
-        node.tags = {"conversation": fields.conversation}
+        span.tags = {"conversation": fields.conversation}
 
 
 def _agent(fields: Any, kind: Kind, name: str, scope: str) -> str | None:
@@ -200,8 +200,8 @@ def _only_prepares(fields: Any, name: str, scope: str) -> bool:
     return opens_stream or "._prepare_" in name
 
 
-def _claude_code(name: str, fields: Any, origin: Origin) -> Kind:
-    fields.run = fields.run or origin.run or fields.conversation
+def _claude_code(name: str, fields: Any, source: SpanSource) -> Kind:
+    fields.run = fields.run or source.run or fields.conversation
     if name != "claude_code.llm_request":
         return {"claude_code.tool": _TOOL, "claude_code.interaction": _AGENT}.get(name, _OTHER)
     if fields.plain_input is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_DELTA
 
-from killcord.budgets.usage.from_metrics import Reading
+from killcord.budgets.usage.from_metrics import MetricUsage
 from killcord.collector.dialects.logs import scalars
 from killcord.collector.dialects.spellings import short
 from killcord.storage.database import DAY, Lock, Tx
@@ -20,7 +20,7 @@ _MOST = 10**13
 class Point:
     stream: str
     """A cumulative stream is one counter from its start time on. Each delta is a stream of its own."""
-    total: Reading
+    total: MetricUsage
 
 
 def points(request: ExportMetricsServiceRequest) -> list[Point]:
@@ -38,7 +38,7 @@ def points(request: ExportMetricsServiceRequest) -> list[Point]:
                     if (kind := _TYPES.get(labels.get("gen_ai.token.type", ""))) and 0 <= point.sum <= _MOST:
                         times = (point.start_time_unix_nano, 0 if cumulative else point.time_unix_nano)
                         identity = (sorted(resource.items()), scope_metrics.scope.name, sorted(labels.items()), times)
-                        total = Reading(
+                        total = MetricUsage(
                             service=_name(resource.get("service.name")) or "",
                             provider=_name(labels.get("gen_ai.provider.name") or labels.get("gen_ai.system")),
                             model=_name(labels.get("gen_ai.response.model") or labels.get("gen_ai.request.model")),
@@ -50,11 +50,11 @@ def points(request: ExportMetricsServiceRequest) -> list[Point]:
     return found
 
 
-def increases(tx: Tx, found: list[Point]) -> list[Reading]:
+def increases(tx: Tx, found: list[Point]) -> list[MetricUsage]:
     """What each point adds to the largest total seen of its stream, so that resent and overtaken points add nothing."""
     tx.lock(Lock.TRACES)
     totals: dict[str, int] = dict(
-        tx.rows_in("SELECT id, tokens FROM meter_streams WHERE id IN ({})", {point.stream for point in found})
+        tx.rows_in("SELECT id, tokens FROM metric_streams WHERE id IN ({})", {point.stream for point in found})
     )
     readings = []
     for point in found:
@@ -62,7 +62,7 @@ def increases(tx: Tx, found: list[Point]) -> list[Reading]:
             totals[point.stream] = point.total.tokens
             readings.append(point.total._replace(tokens=added))
     tx.many(
-        "INSERT INTO meter_streams VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+        "INSERT INTO metric_streams VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "tokens = excluded.tokens, keep_until_ns = excluded.keep_until_ns",
         [(p.stream, totals.get(p.stream, 0), tx.now + DAY) for p in found],
     )

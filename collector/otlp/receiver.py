@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from killcord.budgets.rules import Ledger
 from killcord.collector.dialects import logs, token_metrics
-from killcord.collector.ingest import Ingest, Receipt
+from killcord.collector.ingest import Ingest, IngestResult
 from killcord.collector.otlp import errors, size_check
 from killcord.collector.otlp.errors import Busy, Malformed, Refusal
 from killcord.storage.database import Database
@@ -34,11 +34,11 @@ class Signal:
     grpc_service: str
     request: type[Message]
     response: Any
-    accept: Callable[[bytes], Awaitable[Receipt]]
+    accept: Callable[[bytes], Awaitable[IngestResult]]
 
 
 @dataclass(frozen=True)
-class Answer:
+class ExportReply:
     response: Message
     headers: dict[str, str]
 
@@ -79,35 +79,35 @@ class Receiver:
         self._refusals.labels(refusal.label).inc()
         return refusal
 
-    async def export(self, signal: Signal, request: bytes) -> Answer:
-        receipt, response = await signal.accept(request), signal.response()
-        named = list(receipt.kills.items())[:_KILLS_NAMED]
+    async def export(self, signal: Signal, request: bytes) -> ExportReply:
+        result, response = await signal.accept(request), signal.response()
+        named = list(result.kills.items())[:_KILLS_NAMED]
         notes = [f"killcord: kill run {run_id} ({kill.reason}). {kill.message}" for run_id, kill in named]
-        notes += sorted(receipt.warnings)[:_KILLS_NAMED]
-        if receipt.rejected:
-            response.partial_success.rejected_spans = receipt.rejected
-            notes.insert(0, f"{receipt.rejected} spans were refused: {receipt.why}.")
+        notes += sorted(result.warnings)[:_KILLS_NAMED]
+        if result.rejected:
+            response.partial_success.rejected_spans = result.rejected
+            notes.insert(0, f"{result.rejected} spans were refused: {result.why}.")
         if notes:
             response.partial_success.error_message = "\n".join(notes)
         kills = [f"{quote(run_id, safe='')}={kill.reason}" for run_id, kill in named]
         while sum(map(len, kills)) > _HEADER_BYTES:
             kills.pop()
-        return Answer(response, {KILL_HEADER: ",".join(kills)} if kills else {})
+        return ExportReply(response, {KILL_HEADER: ",".join(kills)} if kills else {})
 
-    async def _accept_logs(self, request: bytes) -> Receipt:
+    async def _accept_logs(self, request: bytes) -> IngestResult:
         spans = await asyncio.to_thread(lambda: logs.to_spans(_decode(logs_pb.ExportLogsServiceRequest, request)))
         return await self._ingest.submit(spans)
 
-    async def _accept_metrics(self, request: bytes) -> Receipt:
+    async def _accept_metrics(self, request: bytes) -> IngestResult:
         points = await asyncio.to_thread(
             lambda: token_metrics.points(_decode(metrics_pb.ExportMetricsServiceRequest, request))
         )
         if points:
-            await self._db.run(lambda tx: self._ledger.meter(tx, token_metrics.increases(tx, points)))
-        return Receipt()
+            await self._db.run(lambda tx: self._ledger.charge_metrics(tx, token_metrics.increases(tx, points)))
+        return IngestResult()
 
 
-def _signal(path: str, module: Any, name: str, accept: Callable[[bytes], Awaitable[Receipt]]) -> Signal:
+def _signal(path: str, module: Any, name: str, accept: Callable[[bytes], Awaitable[IngestResult]]) -> Signal:
     service = module.DESCRIPTOR.services_by_name[f"{name}Service"].full_name
     request, response = (getattr(module, f"Export{name}Service{part}") for part in ("Request", "Response"))
     return Signal(f"/v1/{path}", service, request, response, accept)

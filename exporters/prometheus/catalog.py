@@ -14,7 +14,7 @@ _OPEN = ("agent", "model", "operation", "reason")
 
 
 @dataclass(frozen=True)
-class Measure:
+class ExportedCounter:
     counter: str
     metric: str
     labels: tuple[str, ...]
@@ -39,8 +39,8 @@ class Measure:
         return labels[self.labels.index(name)] if name in self.labels else ""
 
 
-def _counter(name: str, labels: tuple[str, ...], help: str, closed: tuple[str, ...] = ()) -> Measure:
-    return Measure(name, f"killcord_{name}_total", labels, help, closed=closed)
+def _counter(name: str, labels: tuple[str, ...], help: str, closed: tuple[str, ...] = ()) -> ExportedCounter:
+    return ExportedCounter(name, f"killcord_{name}_total", labels, help, closed=closed)
 
 
 _OF_CALL = ("service", "agent", "model")
@@ -51,8 +51,8 @@ COUNTERS = (
     _counter("kills", ("service", "agent", "reason", "mode"), "Kills, enforced or in shadow mode.", ("reason",)),
     _counter("calls", _OF_CALL, "Model calls that the provider answered."),
     _counter("tokens", (*_OF_CALL, "type"), "Tokens: input, cache_read, cache_write or output, which do not overlap."),
-    Measure("nano_usd", "killcord_cost_usd_total", _OF_CALL, "What model calls cost, in US dollars.", _NANO),
-    Measure(
+    ExportedCounter("nano_usd", "killcord_cost_usd_total", _OF_CALL, "What model calls cost, in US dollars.", _NANO),
+    ExportedCounter(
         "retry_nano_usd", "killcord_retry_cost_usd_total", _OF_CALL[:2], "The part of cost spent on retries.", _NANO
     ),
     _counter("unpriced_calls", _OF_MODEL, "Calls to a model with no known price, charged at the fallback price."),
@@ -62,7 +62,9 @@ COUNTERS = (
     *(_counter(*measure) for measure in recovery.COUNTERS),
 )
 
-RECOVERIES = Measure(recovery.RECOVERIES.name, "killcord_recovery_seconds_count", *recovery.RECOVERIES[1:])
-RECOVERY_TIME = Measure(recovery.RECOVERY_NS.name, "killcord_recovery_seconds_sum", *recovery.RECOVERY_NS[1:], _NANO)
+RECOVERIES = ExportedCounter(recovery.RECOVERIES.name, "killcord_recovery_seconds_count", *recovery.RECOVERIES[1:])
+RECOVERY_TIME = ExportedCounter(
+    recovery.RECOVERY_NS.name, "killcord_recovery_seconds_sum", *recovery.RECOVERY_NS[1:], _NANO
+)
 
 BY_COUNTER = {measure.counter: measure for measure in (*COUNTERS, RECOVERIES, RECOVERY_TIME)}

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _SLICE = 100
 """Series a transaction. Decisions wait while one runs."""
-_TURN_SECONDS = 4
+_ROUND_SECONDS = 4
 """A scrape may wait for one turn and then take another, and Prometheus gives it 10 s."""
 _REST = MINUTE
 """Between two tries at a row that could not be gathered."""
@@ -52,7 +52,7 @@ class LedgerCollector(Collector):
         A scrape does this too. Calling it between scrapes keeps the ledger small, and dates each deploy closely.
         """
         with self._busy:
-            end, now = time.monotonic() + _TURN_SECONDS, self._db.clock()
+            end, now = time.monotonic() + _ROUND_SECONDS, self._db.clock()
             self._resting = {bad: until for bad, until in self._resting.items() if until > now}
             for name, waiting in self._db.read(counters.waiting).items() if self._db.leads() else ():
                 keys = [key for key in waiting if (name, key) not in self._resting]

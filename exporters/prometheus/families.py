@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from killcord.budgets.ledger.gauges import Gauges
+from killcord.budgets.ledger.gauges import BudgetGauges
 from killcord.exporters.prometheus import catalog, series
 from killcord.exporters.prometheus.snapshot import Snapshot
 from killcord.recovery import metrics as recovery
@@ -79,7 +79,7 @@ class Families:
                 ((*labels, seen[end] / SECOND) for labels, seen in sorted(self._snapshot.versions.items())),
             )
 
-    def budget_gauges(self, now: Gauges) -> Iterator[Metric]:
+    def budget_gauges(self, now: BudgetGauges) -> Iterator[Metric]:
         yield self._gauge("killcord_live_runs", "Runs that have not finished.", (), [(now.live_runs,)])
         yield self._gauge("killcord_holds", "Model calls in flight.", (), [(now.holds,)])
         yield self._gauge(
@@ -89,7 +89,7 @@ class Families:
             ((*labels, share) for labels, share in now.shared.items()),
         )
 
-    def recovery_gauges(self, now: recovery.Gauges) -> Iterator[Metric]:
+    def recovery_gauges(self, now: recovery.RecoveryGauges) -> Iterator[Metric]:
         yield self._by_service("killcord_open_dead_letters", "Unresolved dead letters.", now.open_dead_letters)
         yield self._by_service("killcord_pending_approvals", "Approvals that wait for a person.", now.pending_approvals)
         yield self._by_service(

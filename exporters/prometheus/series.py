@@ -8,7 +8,7 @@ sudden rise, so it is kept under no labels; only the rest is folded.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, Measure
+from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, ExportedCounter
 from killcord.storage import counters
 from killcord.storage.database import DAY, Lock, Tx
 from killcord.storage.migrations import Schema
@@ -47,7 +47,7 @@ def lock(tx: Tx) -> None:
     tx.lock(Lock.SCHEMA, ["series"])
 
 
-def gather(tx: Tx, measure: Measure, keys: Sequence[str]) -> None:
+def gather(tx: Tx, measure: ExportedCounter, keys: Sequence[str]) -> None:
     """Move the writers' changes to these keys of one counter into its series."""
     labels = {key: measure.labels_of(key) for key in keys}
     lock(tx)
@@ -68,11 +68,11 @@ def gather(tx: Tx, measure: Measure, keys: Sequence[str]) -> None:
             _retire_versions(tx, service)
 
 
-def _fold(measure: Measure, labels: Labels, names: Collection[str]) -> Labels:
+def _fold(measure: ExportedCounter, labels: Labels, names: Collection[str]) -> Labels:
     return tuple(OTHER if name in names else value for name, value in zip(measure.labels, labels, strict=True))
 
 
-def _ladder(measure: Measure, labels: Labels) -> Iterator[Labels]:
+def _ladder(measure: ExportedCounter, labels: Labels) -> Iterator[Labels]:
     """Where a change may go, from its own labels to the vaguest."""
     yield labels
     for folded in range(1, len(measure.open) + 1):
@@ -81,12 +81,12 @@ def _ladder(measure: Measure, labels: Labels) -> Iterator[Labels]:
     yield _fold(measure, labels, (*measure.open, "version", "service"))
 
 
-def _detail(measure: Measure, labels: Labels) -> str:
+def _detail(measure: ExportedCounter, labels: Labels) -> str:
     values = [measure.value(labels, name) for name in measure.open]
     return "" if all(value == OTHER for value in values) else counters.key(tuple(values))
 
 
-def _add(tx: Tx, measure: Measure, changes: Sequence[counters.Change]) -> None:
+def _add(tx: Tx, measure: ExportedCounter, changes: Sequence[counters.Change]) -> None:
     amounts: dict[counters.Series, int] = defaultdict(int)
     since: dict[Labels, int] = {}
     for labels, amount, since_ns in changes:
@@ -111,7 +111,7 @@ def _add(tx: Tx, measure: Measure, changes: Sequence[counters.Change]) -> None:
     )
 
 
-def _take_back(tx: Tx, measure: Measure, change: counters.Change) -> None:
+def _take_back(tx: Tx, measure: ExportedCounter, change: counters.Change) -> None:
     """Follow the way that the addition went: to its own series, else to a folded one, else into retirement."""
     owed = -change.amount
     for labels in _ladder(measure, change.labels):
@@ -125,7 +125,7 @@ def _take_back(tx: Tx, measure: Measure, change: counters.Change) -> None:
 class _Room:
     """Which services and details one counter has, and whether another fits."""
 
-    def __init__(self, tx: Tx, measure: Measure) -> None:
+    def __init__(self, tx: Tx, measure: ExportedCounter) -> None:
         self._measure = measure
         self._services = {service for (service,) in tx.rows("SELECT DISTINCT service FROM series")}
         self._details: dict[str, set[str]] = defaultdict(set)
@@ -164,7 +164,7 @@ def _retire_versions(tx: Tx, service: str) -> None:
         _retire(tx, "service = ? AND version = ?", (service, version), ("version",))
 
 
-def _retire_idle(tx: Tx, measure: Measure, wanting: set[str]) -> None:
+def _retire_idle(tx: Tx, measure: ExportedCounter, wanting: set[str]) -> None:
     """Make room for these services where there is none. Until then a quiet series does no harm, and stays."""
     before = tx.now - IDLE
     if not tx.row("SELECT 1 FROM series WHERE changed_ns < ? LIMIT 1", (before,)):

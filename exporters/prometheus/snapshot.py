@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from killcord.exporters.prometheus import series
-from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, Measure
+from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, ExportedCounter
 from killcord.storage import counters
 from killcord.storage.database import Tx
 
@@ -48,7 +48,7 @@ class Snapshot:
             except BAD_ROW as error:
                 on_bad_row(f"The retired total of {name}", error)
 
-    def _add(self, measure: Measure, sample: Sample) -> None:
+    def _add(self, measure: ExportedCounter, sample: Sample) -> None:
         self.samples[measure.counter].append(sample)
         service, version = measure.value(sample.labels, "service"), measure.value(sample.labels, "version")
         self.services.add(service)

@@ -8,13 +8,13 @@ from killcord.recovery.dead_letters import filing
 from killcord.recovery.errors import NotFound
 from killcord.recovery.listings.views import (
     ApprovalView,
-    Letter,
+    DeadLetterView,
     OperationView,
     Page,
     Pattern,
     Progress,
     StageView,
-    WholeLetter,
+    WholeDeadLetter,
     WholeStage,
     in_words,
 )
@@ -56,16 +56,18 @@ def _page(
     return Page(items=[view(row[2]) for row in shown], total=total, next=cursor)
 
 
-def dead_letters(tx: Tx, filters: Mapping[str, str | None], paging: Paging, *, resolved: bool = False) -> Page[Letter]:
+def dead_letters(
+    tx: Tx, filters: Mapping[str, str | None], paging: Paging, *, resolved: bool = False
+) -> Page[DeadLetterView]:
     """The newest first. `filters` is by column."""
     # The sum keeps SQLite from walking every open one in order of time, to find the few of one run.
     is_open = "is_open" if filters.get("run_id") is None else "is_open + 0"
     where = _where(f"{is_open} = {int(not resolved)}" + (" AND is_merged = 0" if resolved else ""), filters)
-    return _page(tx, "dead_letters", where, "at_ns DESC", paging, lambda state: Letter.of(filing.decode(state)))
+    return _page(tx, "dead_letters", where, "at_ns DESC", paging, lambda state: DeadLetterView.of(filing.decode(state)))
 
 
-def dead_letter(tx: Tx, letter_id: str) -> WholeLetter:
-    return WholeLetter.of(filing.require(tx, letter_id))
+def dead_letter(tx: Tx, letter_id: str) -> WholeDeadLetter:
+    return WholeDeadLetter.of(filing.require(tx, letter_id))
 
 
 def patterns(tx: Tx, filters: Mapping[str, str | None], paging: Paging) -> Page[Pattern]:
@@ -91,7 +93,7 @@ def patterns(tx: Tx, filters: Mapping[str, str | None], paging: Paging) -> Page[
                 first_at=first / SECOND,
                 last_at=last / SECOND,
                 versions=dict(versions),
-                example=Letter.of(example),
+                example=DeadLetterView.of(example),
             )
         )
     end = offset + len(found)
@@ -152,7 +154,7 @@ def progress(tx: Tx, run_id: str) -> Progress:
         stages=steps,
         operations=effects,
         approvals=asked,
-        dead_letters=[WholeLetter.of(filing.decode(state)) for state in its_letters],
+        dead_letters=[WholeDeadLetter.of(filing.decode(state)) for state in its_letters],
         truncated=any(len(states) > MAX_OF_RUN for states in latest),
     )
 

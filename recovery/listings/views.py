@@ -6,10 +6,10 @@ from typing import Any, Generic, Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from killcord.protocol.budget_api import Reply
-from killcord.recovery.operations.model import Entry, Operation
+from killcord.protocol.budget_api import ApiReply
+from killcord.recovery.operations.model import Entry, StoredOperation
 from killcord.recovery.records import ApprovalRecord, DeadLetter
-from killcord.recovery.stages.checkpoints import Stage
+from killcord.recovery.stages.checkpoints import StoredStage
 from killcord.storage.database import SECOND
 
 T = TypeVar("T")
@@ -26,14 +26,14 @@ def _parsed(text: str | None) -> Any:
     return None if text is None else json.loads(text)
 
 
-class Page(Reply, Generic[T]):
+class Page(ApiReply, Generic[T]):
     items: list[T]
     total: int
     next: str | None
     """Pass this as `after` for the next page."""
 
 
-class Letter(Reply):
+class DeadLetterView(ApiReply):
     id: str
     run_id: str
     run_name: str | None
@@ -55,18 +55,18 @@ class Letter(Reply):
     @classmethod
     def of(cls, letter: DeadLetter) -> Self:
         fields = _fields(letter) | {"at": letter.at_ns / SECOND}
-        if cls is not Letter:
+        if cls is not DeadLetterView:
             fields |= {"input": _parsed(letter.input), "attempts": _parsed(letter.attempts) or []}
         return cls.model_validate(fields)
 
 
-class WholeLetter(Letter):
+class WholeDeadLetter(DeadLetterView):
     input: Any
     attempts: list[dict[str, Any]]
     """Each has the fields of `killcord.durable.wire.Failure`."""
 
 
-class Pattern(Reply):
+class Pattern(ApiReply):
     fingerprint: str
     pattern: str
     """The error, with its particulars left out."""
@@ -75,11 +75,11 @@ class Pattern(Reply):
     last_at: float
     versions: dict[str, int]
     """The ten that have the most."""
-    example: Letter
+    example: DeadLetterView
     """The latest."""
 
 
-class Happening(Reply):
+class Happening(ApiReply):
     """An attempt, a lookup, a late receipt or a person's decision."""
 
     kind: str
@@ -102,7 +102,7 @@ class Happening(Reply):
         return cls.model_validate(_fields(entry.origin, entry))
 
 
-class OperationView(Reply):
+class OperationView(ApiReply):
     id: str
     name: str | None
     key: str | None
@@ -135,10 +135,10 @@ class OperationView(Reply):
     """The latest 20, oldest first."""
 
     @classmethod
-    def of(cls, operation: Operation, now: int) -> Self:
+    def of(cls, operation: StoredOperation, now: int) -> Self:
         record, intent = operation.record(), operation.intent
         state = "compensated" if record.compensated else record.state
-        words = in_words((intent.label if intent else None) or record.name or "Operation", state)
+        words = in_words((intent.label if intent else None) or record.name or "StoredOperation", state)
         if record.duplicates:
             words += f" ({len(record.receipts)} receipts for one operation)"
         entries = [*operation.timeline(), *filter(None, [operation.in_flight])]
@@ -156,7 +156,7 @@ class OperationView(Reply):
         )
 
 
-class ApprovalView(Reply):
+class ApprovalView(ApiReply):
     id: str
     operation_id: str
     run_id: str
@@ -181,7 +181,7 @@ class ApprovalView(Reply):
         return cls.model_validate(_fields(approval) | times | {"params": _parsed(approval.params)})
 
 
-class StageView(Reply):
+class StageView(ApiReply):
     name: str
     key: str
     agent: str | None
@@ -196,7 +196,7 @@ class StageView(Reply):
     dead_letter: str | None
 
     @classmethod
-    def of(cls, stage: Stage) -> Self:
+    def of(cls, stage: StoredStage) -> Self:
         fields = _fields(stage, stage.record) | {"words": in_words(stage.record.name, stage.record.state)}
         if cls is not StageView:
             fields |= {name: _parsed(getattr(stage, name)) for name in ("input", "result", "failures")}
@@ -212,7 +212,7 @@ class WholeStage(StageView):
     failures: list[dict[str, Any]]
 
 
-class Progress(Reply):
+class Progress(ApiReply):
     run_id: str
     summary: str
     """"Part reservation confirmed; shipping label awaiting confirmation"."""
@@ -224,7 +224,7 @@ class Progress(Reply):
     stages: list[StageView]
     operations: list[OperationView]
     approvals: list[ApprovalView]
-    dead_letters: list[WholeLetter]
+    dead_letters: list[WholeDeadLetter]
     truncated: bool
     """Some list has only its latest entries."""
 

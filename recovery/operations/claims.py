@@ -10,21 +10,21 @@ from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import results
 from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.operations import approvals, compensation, store, tenants
-from killcord.recovery.operations.instructions import turn_of
-from killcord.recovery.operations.model import MAX_ENTRIES, Entry, Intent, Operation, Origin
+from killcord.recovery.operations.instructions import instruction_for
+from killcord.recovery.operations.model import MAX_ENTRIES, Entry, Intent, Origin, StoredOperation
 from killcord.recovery.operations.store import Operations
 from killcord.storage.database import SECOND, Tx
 
 _REPEATS_KEPT = 16
 
 
-def claim(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> recovery_api.Turn:
+def claim(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> recovery_api.Instruction:
     """The operation's receipt, or a lease on its next attempt, or what stands in the way."""
     if not request.undoes and (kill := results.kill_for(run, request.agents)):
-        return recovery_api.Turn(next="stop", kill=kill)
+        return recovery_api.Instruction(next="stop", kill=kill)
     result = results.touch(tx, run.id, run.service, run.version)
     if not request.undoes and (conflict := results.stale(result, request)):
-        return recovery_api.Turn(next="stop", conflict=conflict)
+        return recovery_api.Instruction(next="stop", conflict=conflict)
     if request.undoes:
         operation_id = store.compensation_id(request.undoes, request.undoes_receipt or "")
         loaded = Operations(tx, [operation_id])
@@ -32,31 +32,36 @@ def claim(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> recovery_api.T
         loaded, operation_id = tenants.load_claimed(tx, run, request)
     if request.replay or recovery_api.REPLAY_TAG in run.tags:
         return _replayed(loaded.get(operation_id), operation_id, request)
-    turn = _claim(loaded, run, request, operation_id)
+    instruction = _claim(loaded, run, request, operation_id)
     loaded.save()
-    turn.id, turn.plan = operation_id, result.plan
-    return turn
+    instruction.id, instruction.plan = operation_id, result.plan
+    return instruction
 
 
-def _claim(loaded: Operations, run: RunStatus, request: recovery_api.Claim, operation_id: str) -> recovery_api.Turn:
+def _claim(
+    loaded: Operations, run: RunStatus, request: recovery_api.Claim, operation_id: str
+) -> recovery_api.Instruction:
     tx, operation = loaded.tx, loaded.get(operation_id)
     if operation:
         if conflict := _conflict(operation, request):
-            return recovery_api.Turn(next="stop", conflict=conflict)
+            return recovery_api.Instruction(next="stop", conflict=conflict)
         _refresh(operation, run, request)
-        earlier, turn = operation.entries.get(request.attempt), turn_of(operation, tx.now, request.terms.lease)
-        if turn.next == "done":
+        earlier, instruction = (
+            operation.entries.get(request.attempt),
+            instruction_for(operation, tx.now, request.terms.lease),
+        )
+        if instruction.next == "done":
             loaded.link(run.id, operation)
             if not (earlier or request.recovering):
                 _count_repeat(operation, request.attempt)
-            return turn
+            return instruction
         if earlier:
             return _perform(earlier, tx.now)
-        if turn.next != "perform" and not (request.resend and turn.may_resend):
-            return turn
+        if instruction.next != "perform" and not (request.resend and instruction.may_resend):
+            return instruction
         if len(operation.entries) >= MAX_ENTRIES:
             refusal = f"Operation {request.name!r} has had {MAX_ENTRIES} attempts and lookups. Use a new revision."
-            return recovery_api.Turn(next="stop", refusal=refusal)
+            return recovery_api.Instruction(next="stop", refusal=refusal)
     if blocked := _blocked(loaded, run, request, operation_id):
         return blocked
     operation = operation or loaded.create(operation_id)
@@ -67,12 +72,12 @@ def _claim(loaded: Operations, run: RunStatus, request: recovery_api.Claim, oper
     return _perform(attempt, tx.now)
 
 
-def _perform(attempt: Entry, now: int) -> recovery_api.Turn:
+def _perform(attempt: Entry, now: int) -> recovery_api.Instruction:
     left = 0 if attempt.outcome else (attempt.ended_ns - now) / SECOND
-    return recovery_api.Turn(next="perform", generation=attempt.generation or 0, lease_left=left)
+    return recovery_api.Instruction(next="perform", generation=attempt.generation or 0, lease_left=left)
 
 
-def _conflict(operation: Operation, request: recovery_api.Claim) -> str | None:
+def _conflict(operation: StoredOperation, request: recovery_api.Claim) -> str | None:
     about, intent = f"Operation {request.name!r} with key {request.key!r}", operation.intent
     if intent and intent.digest != digest_json(request.params):
         return f"{about} was begun with other parameters. For a new effect use another key, or a higher revision."
@@ -91,7 +96,7 @@ def _other_secret(intent: Intent, request: recovery_api.Claim) -> bool:
     return None not in (intent.seal, request.seal) and intent.seal != request.seal
 
 
-def _refresh(operation: Operation, run: RunStatus, request: recovery_api.Claim) -> None:
+def _refresh(operation: StoredOperation, run: RunStatus, request: recovery_api.Claim) -> None:
     """Fill in what the ledger lacks: parameters that it has let go, and a tenant that the run has gained."""
     if intent := operation.intent:
         if intent.params == "null":
@@ -102,21 +107,21 @@ def _refresh(operation: Operation, run: RunStatus, request: recovery_api.Claim) 
 
 def _blocked(
     loaded: Operations, run: RunStatus, request: recovery_api.Claim, operation_id: str
-) -> recovery_api.Turn | None:
+) -> recovery_api.Instruction | None:
     tx = loaded.tx
     if request.undoes:
         return compensation.begin(loaded, run, request.undoes, request.undoes_receipt)
     for name in request.requires:
         if not _confirmed(tx, run, name, request):
             refusal = f"Operation {request.name!r} requires {name!r}, which is not confirmed in run {run.id!r}."
-            return recovery_api.Turn(next="stop", refusal=refusal)
+            return recovery_api.Instruction(next="stop", refusal=refusal)
     approval = approvals.standing(tx, run, operation_id, request)
     if approval is None or approval.state == "granted":
         return None
     if approval.state == "denied":
         refusal = f"{approval.decided_by} denied operation {request.name!r}: {approval.note or 'no reason given'}"
-        return recovery_api.Turn(next="stop", refusal=refusal)
-    return recovery_api.Turn(next="ask", approval=approval.id)
+        return recovery_api.Instruction(next="stop", refusal=refusal)
+    return recovery_api.Instruction(next="ask", approval=approval.id)
 
 
 def _confirmed(tx: Tx, run: RunStatus, name: str, request: recovery_api.Claim) -> bool:
@@ -132,19 +137,21 @@ def _confirmed(tx: Tx, run: RunStatus, name: str, request: recovery_api.Claim) -
     return False
 
 
-def _count_repeat(operation: Operation, attempt: str) -> None:
+def _count_repeat(operation: StoredOperation, attempt: str) -> None:
     if (intent := operation.intent) and attempt not in intent.latest_repeats:
         intent.repeats += 1
         intent.latest_repeats = [attempt, *intent.latest_repeats][:_REPEATS_KEPT]
 
 
-def _replayed(operation: Operation | None, operation_id: str, request: recovery_api.Claim) -> recovery_api.Turn:
+def _replayed(
+    operation: StoredOperation | None, operation_id: str, request: recovery_api.Claim
+) -> recovery_api.Instruction:
     intent = operation.intent if operation else None
     same = intent and intent.digest == digest_json(request.params) and not _other_secret(intent, request)
     if operation and same and (receipts := operation.standing().receipts):
-        return recovery_api.Turn(next="done", id=operation_id, receipt=receipts[0])
+        return recovery_api.Instruction(next="done", id=operation_id, receipt=receipts[0])
     refusal = f"A replay makes no side effect, and operation {request.name!r} has no receipt for these parameters."
-    return recovery_api.Turn(next="stop", id=operation_id, refusal=refusal)
+    return recovery_api.Instruction(next="stop", id=operation_id, refusal=refusal)
 
 
 def _intent(run: RunStatus, request: recovery_api.Claim) -> Intent:

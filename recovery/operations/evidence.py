@@ -9,13 +9,13 @@ from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import results
 from killcord.recovery.decisions import told
 from killcord.recovery.errors import AlreadyDecided, NotFound
-from killcord.recovery.operations.instructions import absent_after, turn_of
-from killcord.recovery.operations.model import MAX_ERROR, Entry, Operation, Origin
+from killcord.recovery.operations.instructions import absent_after, instruction_for
+from killcord.recovery.operations.model import MAX_ERROR, Entry, Origin, StoredOperation
 from killcord.recovery.operations.store import Operations, not_found
 from killcord.storage.database import Tx
 
 
-def finish(tx: Tx, run: RunStatus, request: recovery_api.Finish) -> recovery_api.Turn:
+def finish(tx: Tx, run: RunStatus, request: recovery_api.Finish) -> recovery_api.Instruction:
     """A receipt is kept whoever brings it and whenever. The reply says whether its bearer may go on."""
     loaded = Operations(tx, [request.id])
     operation = _get(loaded, request.id)
@@ -23,20 +23,20 @@ def finish(tx: Tx, run: RunStatus, request: recovery_api.Finish) -> recovery_api
         raise NotFound(f"Operation {request.id} has no attempt {request.attempt!r}.")
     end_attempt(operation, attempt, tx.now, request.outcome, request.receipt, request.error, request.span_id)
     loaded.save()
-    turn = _reply(tx, run, operation, request)
+    instruction = _reply(tx, run, operation, request)
     overtaken = attempt.generation != operation.generation and attempt.outcome != request.outcome
-    if overtaken and not turn.kill:
+    if overtaken and not instruction.kill:
         kept = f" Its receipt {request.receipt!r} is kept as evidence." if request.receipt else ""
-        turn.next = "stop"
-        turn.conflict = (
+        instruction.next = "stop"
+        instruction.conflict = (
             f"This worker's lease on operation {attempt.origin.name!r} ended, and another took it over.{kept} "
             "Make the lease longer than an attempt can take."
         )
-    return turn
+    return instruction
 
 
 def end_attempt(
-    operation: Operation,
+    operation: StoredOperation,
     attempt: Entry,
     now: int,
     outcome: str,
@@ -66,7 +66,7 @@ def believed(outcome: str | None, receipt: str | None) -> tuple[str, str | None]
     return ("confirmed", receipt) if receipt and receipt.strip() else ("unknown", None)
 
 
-def looked_up(tx: Tx, run: RunStatus, request: recovery_api.LookedUp) -> recovery_api.Turn:
+def looked_up(tx: Tx, run: RunStatus, request: recovery_api.LookedUp) -> recovery_api.Instruction:
     loaded = Operations(tx, [request.id])
     operation = _get(loaded, request.id)
     standing, entry_id = operation.standing(), f"lookup/{len(operation.entries)}"
@@ -94,7 +94,7 @@ def settle(
     note: str | None,
     attempts: int | None,
     corrects: str | None,
-) -> Operation:
+) -> StoredOperation:
     """Record a person's decision: a receipt, or none for "not done". `attempts` is how many they saw."""
     loaded = Operations(tx, [operation_id])
     operation = _get(loaded, operation_id)
@@ -126,7 +126,7 @@ def settle(
     return operation
 
 
-def _first_stands(operation: Operation, first: Entry, receipt: str | None) -> str:
+def _first_stands(operation: StoredOperation, first: Entry, receipt: str | None) -> str:
     what = f"confirmed with receipt {first.receipt!r}" if first.receipt else "settled as not done"
     message = told(f"Operation {operation.id}", what, first.by, first.received_ns, first.note) + " Nothing was changed."
     standing, settle = operation.standing(), f"killcord settle {operation.id}"
@@ -141,7 +141,7 @@ def _first_stands(operation: Operation, first: Entry, receipt: str | None) -> st
 
 
 def _evidence(
-    operation: Operation,
+    operation: StoredOperation,
     entry_id: str,
     kind: Literal["lookup", "late", "person"],
     origin: Origin,
@@ -155,14 +155,14 @@ def _evidence(
     return Entry(entry_id, kind, origin, now, at, at, outcome, receipt, clears=clears)
 
 
-def _get(loaded: Operations, operation_id: str) -> Operation:
+def _get(loaded: Operations, operation_id: str) -> StoredOperation:
     if operation := loaded.get(operation_id):
         return operation
     raise not_found(operation_id)
 
 
-def _reply(tx: Tx, run: RunStatus, operation: Operation, request: recovery_api.InRun) -> recovery_api.Turn:
-    turn = turn_of(operation, tx.now)
+def _reply(tx: Tx, run: RunStatus, operation: StoredOperation, request: recovery_api.InRun) -> recovery_api.Instruction:
+    instruction = instruction_for(operation, tx.now)
     if not operation.origin.compensates and (kill := results.kill_for(run, request.agents)):
-        turn.next, turn.kill = "stop", kill
-    return turn
+        instruction.next, instruction.kill = "stop", kill
+    return instruction

@@ -1,26 +1,28 @@
 """What an operation's state asks of the next worker."""
 
-from killcord.protocol.recovery_api import Terms, Turn
-from killcord.recovery.operations.model import Entry, Operation
+from killcord.protocol.recovery_api import AttemptTerms, Instruction
+from killcord.recovery.operations.model import Entry, StoredOperation
 from killcord.storage.database import SECOND
 
-_USUAL = Terms()
+_USUAL = AttemptTerms()
 
 
-def turn_of(operation: Operation, now: int, lease: float = 0) -> Turn:
+def instruction_for(operation: StoredOperation, now: int, lease: float = 0) -> Instruction:
     """ "perform" here means only that nothing has happened yet. `lease` is that of an attempt that might follow."""
     standing = operation.standing()
-    turn = Turn(next="perform", id=operation.id, generation=operation.generation)
+    instruction = Instruction(next="perform", id=operation.id, generation=operation.generation)
     if standing.receipts:
-        turn.next, turn.receipt = "done", standing.receipts[0]
+        instruction.next, instruction.receipt = "done", standing.receipts[0]
     elif operation.in_flight:
-        turn.next = "wait"
+        instruction.next = "wait"
     elif standing.doubts:
-        turn.next = "look"
-        turn.absent_in = max(max(map(absent_after, standing.doubts)) - now, 0) / SECOND
+        instruction.next = "look"
+        instruction.absent_in = max(max(map(absent_after, standing.doubts)) - now, 0) / SECOND
         # The window opened with the first request that the system may have seen, and must outlast the next.
-        turn.may_resend = now + lease * SECOND < min(attempt.idempotent_until_ns for attempt in operation.attempts)
-    return turn
+        instruction.may_resend = now + lease * SECOND < min(
+            attempt.idempotent_until_ns for attempt in operation.attempts
+        )
+    return instruction
 
 
 def absent_after(attempt: Entry) -> int:

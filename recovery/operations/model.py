@@ -117,7 +117,7 @@ def _clears(evidence: Entry, doubt: Entry) -> bool:
     return doubt.ended_ns <= evidence.started_ns if evidence.clears is None else doubt.id in evidence.clears
 
 
-class Operation(msgspec.Struct, array_like=True, gc=False):
+class StoredOperation(msgspec.Struct, array_like=True, gc=False):
     id: str
     received_ns: int
     entries: dict[str, Entry] = {}

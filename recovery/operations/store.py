@@ -7,7 +7,7 @@ import msgspec
 from killcord.recovery import records
 from killcord.recovery.errors import NotFound
 from killcord.recovery.ids import digest
-from killcord.recovery.operations.model import SETTLED, Operation
+from killcord.recovery.operations.model import SETTLED, StoredOperation
 from killcord.recovery.records import AttemptRecord, OperationRecord
 from killcord.recovery.tally import recount
 from killcord.storage.database import DAY, Lock, Tx
@@ -18,7 +18,7 @@ KEPT = 30 * DAY
 _UNDO = "-undo-"
 _EVENT_FIELDS = ("id", "name", "key", "state", "receipt", "run_id", "trace_id", "service", "version", "decided_by")
 
-decode = msgspec.msgpack.Decoder(Operation).decode
+decode = msgspec.msgpack.Decoder(StoredOperation).decode
 
 
 def compensation_id(operation_id: str, receipt: str) -> str:
@@ -34,7 +34,7 @@ def lock(tx: Tx, ids: Collection[str]) -> None:
     tx.lock(Lock.OPERATION, {operation_id.partition(_UNDO)[0] for operation_id in ids})
 
 
-def read(tx: Tx, operation_id: str) -> Operation | None:
+def read(tx: Tx, operation_id: str) -> StoredOperation | None:
     row = tx.row("SELECT state FROM operations WHERE id = ?", (operation_id,))
     return decode(row[0]) if row else None
 
@@ -42,7 +42,7 @@ def read(tx: Tx, operation_id: str) -> Operation | None:
 class Operations:
     def __init__(self, tx: Tx, ids: Collection[str] = ()) -> None:
         self.tx = tx
-        self._loaded: dict[str, Operation] = {}
+        self._loaded: dict[str, StoredOperation] = {}
         self._before: dict[str, tuple[OperationRecord, dict[str, AttemptRecord], set[str]]] = {}
         self._load(ids)
 
@@ -54,21 +54,21 @@ class Operations:
             self._before[operation_id] = (operation.record(), attempts, operation.runs)
             operation.lapse(self.tx.now)
 
-    def get(self, operation_id: str) -> Operation | None:
+    def get(self, operation_id: str) -> StoredOperation | None:
         """One of those named at the start."""
         return self._loaded.get(operation_id)
 
-    def create(self, operation_id: str) -> Operation:
-        operation = self._loaded[operation_id] = Operation(operation_id, self.tx.now)
+    def create(self, operation_id: str) -> StoredOperation:
+        operation = self._loaded[operation_id] = StoredOperation(operation_id, self.tx.now)
         return operation
 
-    def original(self, operation_id: str) -> Operation | None:
+    def original(self, operation_id: str) -> StoredOperation | None:
         """The operation that one of these compensates."""
         if operation_id not in self._loaded:
             self._load([operation_id])
         return self.get(operation_id)
 
-    def link(self, run_id: str, operation: Operation, *, to_undo: bool | None = None) -> None:
+    def link(self, run_id: str, operation: StoredOperation, *, to_undo: bool | None = None) -> None:
         """Show the operation in this run. With no `to_undo`, the run has only been given its receipt."""
         action = "NOTHING" if to_undo is None else "UPDATE SET to_undo = excluded.to_undo"
         key = digest(operation.intent.key) if operation.intent else ""
@@ -99,14 +99,14 @@ class Operations:
         outbox.put(self.tx, records.OPERATIONS, changed)
         outbox.put(self.tx, records.ATTEMPTS, attempts)
 
-    def _note_undone(self, operation: Operation) -> None:
+    def _note_undone(self, operation: StoredOperation) -> None:
         receipt = operation.intent.undoes_receipt if operation.intent else None
         if receipt and operation.confirmed:
             original = self.original(operation.id.partition(_UNDO)[0])
             if original and original.intent and receipt not in original.intent.undone:
                 original.intent.undone.append(receipt)
 
-    def _write(self, operation: Operation, record: OperationRecord, earlier_runs: set[str]) -> None:
+    def _write(self, operation: StoredOperation, record: OperationRecord, earlier_runs: set[str]) -> None:
         tx, intent = self.tx, operation.intent
         if attempt := operation.in_flight:
             due: int | None = attempt.ended_ns

@@ -6,7 +6,7 @@ from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import RunStatus
 from killcord.recovery.ids import digest
 from killcord.recovery.operations import store
-from killcord.recovery.operations.model import Operation
+from killcord.recovery.operations.model import StoredOperation
 from killcord.recovery.operations.store import Operations
 from killcord.storage.database import Tx
 
@@ -31,7 +31,7 @@ def load_claimed(tx: Tx, run: RunStatus, request: recovery_api.Claim) -> tuple[O
     return Operations(tx, [chosen]), chosen
 
 
-def _carries_on(tx: Tx, run: RunStatus, early: Operation, usual: str) -> bool:
+def _carries_on(tx: Tx, run: RunStatus, early: StoredOperation, usual: str) -> bool:
     if early.intent is None or contradict(early.intent.tenant, of_run(run)):
         return False
     run_id = run.tags.get(recovery_api.REPLAY_TAG, run.id)
@@ -41,7 +41,7 @@ def _carries_on(tx: Tx, run: RunStatus, early: Operation, usual: str) -> bool:
     return early.standing().state in ("confirmed", "unknown", "pending") or store.read(tx, usual) is None
 
 
-def latest_first(tx: Tx, run_id: str, where: str = "", *params: str) -> Iterator[Operation]:
+def latest_first(tx: Tx, run_id: str, where: str = "", *params: str) -> Iterator[StoredOperation]:
     """A run's operations, less its compensations, whose names may be those of other operations too."""
     query = f"SELECT number, operation_id FROM run_operations WHERE run_id = ? {where} AND number < ?"
     number = 2**62

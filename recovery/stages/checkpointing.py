@@ -17,7 +17,7 @@ from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.operations import tenants
 from killcord.recovery.records import RunResult, StageRecord
 from killcord.recovery.stages import checkpoints
-from killcord.recovery.stages.checkpoints import Stage
+from killcord.recovery.stages.checkpoints import StoredStage
 from killcord.storage.database import Tx
 from killcord.storage.queues import outbox
 
@@ -53,13 +53,13 @@ def end(tx: Tx, run: RunStatus, request: recovery_api.EndStage) -> recovery_api.
     return reply
 
 
-def _locate(tx: Tx, request: R) -> tuple[R, Stage | None]:
+def _locate(tx: Tx, request: R) -> tuple[R, StoredStage | None]:
     name, key, stage = checkpoints.find(tx, request)
     return request.model_copy(update={"name": name, "key": key}), stage
 
 
 def _standing(
-    tx: Tx, run: RunStatus, result: RunResult, stage: Stage | None, request: recovery_api.InStage
+    tx: Tx, run: RunStatus, result: RunResult, stage: StoredStage | None, request: recovery_api.InStage
 ) -> recovery_api.Checkpoint | None:
     """The checkpoint that answers the request, or the conflict that refuses it."""
     if stage and tenants.contradict(stage.tenant, tenants.of_run(run)):
@@ -89,7 +89,7 @@ def _standing(
     return recovery_api.Checkpoint(conflict=conflict)
 
 
-def _owners(run: RunStatus, earlier: Stage | None, request: recovery_api.InStage) -> dict[str, Any]:
+def _owners(run: RunStatus, earlier: StoredStage | None, request: recovery_api.InStage) -> dict[str, Any]:
     """The stage's tenant and maker, as far as they are known by now."""
     return {
         "tenant": tenants.of_run(run) or (earlier.tenant if earlier else None),
@@ -97,13 +97,15 @@ def _owners(run: RunStatus, earlier: Stage | None, request: recovery_api.InStage
     }
 
 
-def _checkpoint(stage: Stage, plan: int) -> recovery_api.Checkpoint:
+def _checkpoint(stage: StoredStage, plan: int) -> recovery_api.Checkpoint:
     return recovery_api.Checkpoint.model_validate(
         {"result": stage.result, "degraded_to": stage.record.degraded_to, "plan": plan}
     )
 
 
-def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, request: recovery_api.InStage) -> Stage:
+def _started(
+    tx: Tx, run: RunStatus, result: RunResult, earlier: StoredStage | None, request: recovery_api.InStage
+) -> StoredStage:
     record = StageRecord(
         id=digest(run.id, request.name, request.key),
         received_ns=earlier.record.received_ns if earlier else tx.now,
@@ -124,10 +126,10 @@ def _started(tx: Tx, run: RunStatus, result: RunResult, earlier: Stage | None, r
     )
     asked: dict[str, Any] = {"input": request.input, "seals": [request.seal], "kinds": request.kinds}
     letter = earlier.dead_letter if earlier else None
-    return Stage(record, dead_letter=letter, **asked, **_owners(run, earlier, request))
+    return StoredStage(record, dead_letter=letter, **asked, **_owners(run, earlier, request))
 
 
-def _ended(tx: Tx, stage: Stage, request: recovery_api.EndStage, state: str) -> Stage:
+def _ended(tx: Tx, stage: StoredStage, request: recovery_api.EndStage, state: str) -> StoredStage:
     error = request.failures[-1].error if request.failures else None
     record = replace(stage.record, state=state, failed_attempts=len(request.failures), error=error, ended_ns=tx.now)
     failures = json.dumps([failure.model_dump() for failure in request.failures], ensure_ascii=False)
@@ -135,7 +137,7 @@ def _ended(tx: Tx, stage: Stage, request: recovery_api.EndStage, state: str) -> 
 
 
 def _commit(
-    tx: Tx, run: RunStatus, before: RunResult, earlier: Stage | None, request: recovery_api.EndStage, value: str
+    tx: Tx, run: RunStatus, before: RunResult, earlier: StoredStage | None, request: recovery_api.EndStage, value: str
 ) -> recovery_api.Checkpoint:
     degraded = request.degraded_to is not None
     result = replace(before, plan=before.plan + (request.replan is not None), degraded=before.degraded or degraded)
@@ -157,7 +159,7 @@ def _commit(
 
 
 def _fail(
-    tx: Tx, run: RunStatus, result: RunResult, earlier: Stage, request: recovery_api.EndStage
+    tx: Tx, run: RunStatus, result: RunResult, earlier: StoredStage, request: recovery_api.EndStage
 ) -> recovery_api.Checkpoint:
     stage = _ended(tx, earlier, request, "failed" if request.reason else "interrupted")
     too_long = len(request.input) > MAX_LETTER_INPUT
@@ -197,7 +199,7 @@ def _last_good(tx: Tx, run: RunStatus, request: recovery_api.EndStage) -> str | 
     return None
 
 
-def _write(tx: Tx, run: RunStatus, stage: Stage) -> None:
+def _write(tx: Tx, run: RunStatus, stage: StoredStage) -> None:
     record = stage.record
     good = record.state == "done" and recovery_api.REPLAY_TAG not in run.tags
     name, key = (stage.maker["name"], stage.maker["key"]) if stage.maker else (record.name, record.key)

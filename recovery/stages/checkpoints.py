@@ -8,7 +8,7 @@ from killcord.recovery.records import StageRecord
 from killcord.storage.database import Tx
 
 
-class Stage(msgspec.Struct, array_like=True, gc=False):
+class StoredStage(msgspec.Struct, array_like=True, gc=False):
     record: StageRecord
     tenant: str | None
     input: str
@@ -36,19 +36,19 @@ class Stage(msgspec.Struct, array_like=True, gc=False):
         return maker is None or self.maker is None or maker.is_same(recovery_api.Maker(**self.maker))
 
 
-decode = msgspec.msgpack.Decoder(Stage).decode
+decode = msgspec.msgpack.Decoder(StoredStage).decode
 
 
 def input_digests(request: recovery_api.InStage) -> list[str]:
     return [digest_json(text) for text in (request.input, request.short_input) if text]
 
 
-def read(tx: Tx, run_id: str, name: str, key: str) -> Stage | None:
+def read(tx: Tx, run_id: str, name: str, key: str) -> StoredStage | None:
     row = tx.row("SELECT state FROM stages WHERE id = ?", (digest(run_id, name, key),))
     return decode(row[0]) if row else None
 
 
-def find(tx: Tx, request: recovery_api.InStage) -> tuple[str, str, Stage | None]:
+def find(tx: Tx, request: recovery_api.InStage) -> tuple[str, str, StoredStage | None]:
     """The name and key under which this stage is stored or will be, and what is stored there."""
     run_id, name, key, maker = request.run_id, request.name, request.key, request.maker
     if maker and maker.home and (apart := read(tx, run_id, maker.full_name, key)):

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from killcord._client.connections import Answer, Connections
+from killcord._client.connections import Connections, HttpResponse
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
 from killcord.protocol.budget_api import Problem, RunStatus
 
@@ -131,7 +131,7 @@ class Client:
             return self._connections.request(ask.path, ask.body.model_dump_json().encode(), "application/json")
         return self._connections.request(ask.path, ask.body, "application/x-protobuf")
 
-    def _decode(self, ask: Ask, answer: Answer) -> Any:
+    def _decode(self, ask: Ask, answer: HttpResponse) -> Any:
         if answer.status in _PASSING_TROUBLE:
             said = _message(ask, answer)
             raise _SidecarTrouble(said) if said else _TryAgain(f"it answered {answer.status}")
@@ -165,7 +165,7 @@ class Client:
         )
 
 
-def _message(ask: Ask, answer: Answer) -> str:
+def _message(ask: Ask, answer: HttpResponse) -> str:
     """What a sidecar says in an error. Empty if the reply is somebody else's, such as a proxy's."""
     try:
         return Problem.model_validate_json(answer.body).message

@@ -18,7 +18,7 @@ _MAX_IDLE = 64
 _READ_BYTES = 1 << 16
 
 
-class Answer:
+class HttpResponse:
     """One HTTP response, as its bytes arrive."""
 
     def __init__(self) -> None:
@@ -68,13 +68,13 @@ class Connections:
         head = f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}Content-Type: {content_type}\r\n"
         return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
-    def exchange(self, request: bytes, timeout: float) -> Answer:
+    def exchange(self, request: bytes, timeout: float) -> HttpResponse:
         if idle := self._take():
             with suppress(ConnectionError):
                 return self._exchange(idle, request, timeout)
         return self._exchange(self._connect(timeout), request, timeout)
 
-    async def aexchange(self, request: bytes, timeout: float) -> Answer:
+    async def aexchange(self, request: bytes, timeout: float) -> HttpResponse:
         from anyio import CapacityLimiter, to_thread
 
         loop = asyncio._get_running_loop()
@@ -94,8 +94,8 @@ class Connections:
         while idle := self._take():
             idle.close()
 
-    def _exchange(self, sock: socket.socket, request: bytes, timeout: float) -> Answer:
-        answer = Answer()
+    def _exchange(self, sock: socket.socket, request: bytes, timeout: float) -> HttpResponse:
+        answer = HttpResponse()
         deadline = time.monotonic() + timeout
         try:
             sock.settimeout(timeout)
@@ -108,8 +108,8 @@ class Connections:
             self._put_back(sock, answer)
         return answer
 
-    async def _aexchange(self, loop: asyncio.AbstractEventLoop, sock: socket.socket, request: bytes) -> Answer:
-        answer = Answer()
+    async def _aexchange(self, loop: asyncio.AbstractEventLoop, sock: socket.socket, request: bytes) -> HttpResponse:
+        answer = HttpResponse()
         try:
             sock.setblocking(False)
             await loop.sock_sendall(sock, request)
@@ -138,7 +138,7 @@ class Connections:
         except IndexError:
             return None
 
-    def _put_back(self, sock: socket.socket, answer: Answer) -> None:
+    def _put_back(self, sock: socket.socket, answer: HttpResponse) -> None:
         if answer.reusable and len(self._idle) < _MAX_IDLE:
             self._idle.append(sock)
         else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from killcord._client.client import Ask, Client, Flow, ask_status
-from killcord._client.threads import Worker, log
+from killcord._client.threads import BackgroundThread, log
 from killcord._gate import interruption
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
@@ -18,7 +18,7 @@ from killcord.protocol.budget_api import Changes, Decision, EndAgent, EndRun, Re
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-    from killcord._gate.reservation import Hold
+    from killcord._gate.reservation import Reservation
 
 MAX_WAITING_SPANS = 20_000
 _BATCH = 256
@@ -31,14 +31,16 @@ class Link:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._scopes: set[Scope] = set()
-        self._holds: set[Hold] = set()
+        self._reservations: set[Reservation] = set()
         # Both are kept until they are acknowledged. Two threads may send the same one, which does no harm.
-        self._letters: dict[int, tuple[str, Settle | EndAgent | EndRun, float]] = {}
+        self._unsent: dict[int, tuple[str, Settle | EndAgent | EndRun, float]] = {}
         self._spans: dict[int, tuple[str, ReadableSpan]] = {}
         self._cursor = ""
         self._overflowed = False
-        self._listener = Worker("kills", self._listen, lambda: self._scopes or self._holds, 0.001)
-        self._courier = Worker("courier", self._deliver, lambda: self._holds or self._letters or self._spans, 0.2)
+        self._listener = BackgroundThread("kills", self._listen, lambda: self._scopes or self._reservations, 0.001)
+        self._courier = BackgroundThread(
+            "courier", self._deliver, lambda: self._reservations or self._unsent or self._spans, 0.2
+        )
 
     def watch(self, scope: Scope) -> None:
         self._scopes.add(scope)
@@ -47,16 +49,16 @@ class Link:
     def unwatch(self, scope: Scope) -> None:
         self._scopes.discard(scope)
 
-    def keep(self, hold: "Hold") -> None:
-        self._holds.add(hold)
+    def keep(self, reservation: "Reservation") -> None:
+        self._reservations.add(reservation)
         self._listener.wake()
         self._courier.wake()
 
-    def drop(self, hold: "Hold") -> None:
-        self._holds.discard(hold)
+    def drop(self, reservation: "Reservation") -> None:
+        self._reservations.discard(reservation)
 
     def send_later(self, path: str, request: Settle | EndAgent | EndRun, repeat_for: float = 0) -> None:
-        self._letters[next(_numbers)] = path, request, time.monotonic() + repeat_for
+        self._unsent[next(_numbers)] = path, request, time.monotonic() + repeat_for
         self._courier.wake()
 
     def export(self, run_id: str, span: "ReadableSpan") -> None:
@@ -70,17 +72,17 @@ class Link:
     def flush(self, run_id: str | None = None, patience: float | None = 0) -> Flow[None]:
         """Send what is waiting, for one run or for all. Whatever the sidecar could not take stays for the next time."""
         waiting = ((key, span) for key, (run, span) in self._spans.copy().items() if run_id in (None, run))
-        letters = self._letters.copy()
+        unsent = self._unsent.copy()
         while batch := dict(islice(waiting, _BATCH)):
             yield from self._send_spans(list(batch.values()), patience)
             for key in batch:
                 self._spans.pop(key, None)
-        for key, (path, request, repeat_until) in letters.items():
+        for key, (path, request, repeat_until) in unsent.items():
             if run_id in (None, request.run_id):
                 with suppress(SidecarRefused):
                     yield Ask(path, request, Decision, patience, _FLUSH_TIMEOUT)
                 if time.monotonic() >= repeat_until:
-                    self._letters.pop(key, None)
+                    self._unsent.pop(key, None)
 
     def _send_spans(self, spans: "list[ReadableSpan]", patience: float | None) -> Flow[None]:
         from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -106,13 +108,13 @@ class Link:
 
     def _renew(self) -> None:
         now = time.monotonic()
-        due = [hold for hold in list(self._holds) if now >= hold.renew_at][:10_000]
-        for lease in {hold.request.lease_seconds for hold in due}:
-            holds = [hold for hold in due if hold.request.lease_seconds == lease]
-            renew = Renew(ids=[hold.request.id for hold in holds], lease_seconds=lease)
+        due = [reservation for reservation in list(self._reservations) if now >= reservation.renew_at][:10_000]
+        for lease in {reservation.request.lease_seconds for reservation in due}:
+            reservations = [reservation for reservation in due if reservation.request.lease_seconds == lease]
+            renew = Renew(ids=[reservation.request.id for reservation in reservations], lease_seconds=lease)
             self._client.send(Ask("/v1/calls/renew", renew, patience=0))
-            for hold in holds:
-                hold.renew_at = now + lease / 3
+            for reservation in reservations:
+                reservation.renew_at = now + lease / 3
 
     def _listen(self) -> None:
         path = f"/v1/kills?after={quote(self._cursor, safe='')}" if self._cursor else "/v1/kills"
@@ -128,7 +130,7 @@ class Link:
 
     def _catch_up(self, changed: set[str] | None) -> None:
         runs: dict[str, dict[Scope, None]] = {}
-        for inner in [*self._scopes.copy(), *(hold.scope for hold in self._holds.copy())]:
+        for inner in [*self._scopes.copy(), *(reservation.scope for reservation in self._reservations.copy())]:
             for scope in reversed(list(inner.outwards())):
                 if changed is None or scope.run_id in changed:
                     runs.setdefault(scope.run_id, {})[scope] = None
@@ -137,18 +139,18 @@ class Link:
                 status = self._client.send(ask_status(run_id, patience=0))
                 for scope in scopes:
                     scope.learn(status)
-                interruption.pull_stopped()
+                interruption.interrupt_stopped()
 
     def leave(self, *, exiting: bool) -> None:
         """Make one attempt to send what is waiting, for a process that may be about to end."""
         if exiting:
-            for hold in list(self._holds):
-                hold.abandon()
+            for reservation in list(self._reservations):
+                reservation.abandon()
         with suppress(KillcordError):
             self._client.drive(self.flush())
 
     def forget_parent(self) -> None:
-        for inherited in (self._holds, self._letters, self._spans):
+        for inherited in (self._reservations, self._unsent, self._spans):
             inherited.clear()
 
 

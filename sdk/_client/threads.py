@@ -12,7 +12,7 @@ log = logging.getLogger("killcord")
 _LINGER = 2.0
 
 
-class Worker:
+class BackgroundThread:
     """Calls `step` every `pause` seconds from `wake` on, until `busy` has been false for a while."""
 
     def __init__(self, name: str, step: Callable[[], None], busy: Callable[[], object], pause: float) -> None:

@@ -11,7 +11,7 @@ from killcord._client.client import Flow
 from killcord._gate import interruption
 from killcord._gate.estimates.models import max_output_tokens as model_maximum
 from killcord._gate.estimates.text import estimate_tokens
-from killcord._gate.reservation import Hold
+from killcord._gate.reservation import Reservation
 from killcord._patches import install
 from killcord._runs import context
 from killcord.protocol.budget_api import Settle, TokenUsage
@@ -29,7 +29,7 @@ class Call:
     @property
     def max_output_tokens(self) -> int:
         """The output cap that the request must carry."""
-        return self._hold.output_cap or self._hold.request.max_output_tokens
+        return self._reservation.output_cap or self._reservation.request.max_output_tokens
 
     def report(
         self,
@@ -64,10 +64,12 @@ class Call:
             "usd": usd,
             "model": model,
             "response_id": response_id,
-            "cut_short": truncated and self._hold.output_cap is not None,
+            "cut_short": truncated and self._reservation.output_cap is not None,
             "tool_calls": [fingerprint(tool_call) for tool_call in tool_calls],
         }
-        Settle(id=self._hold.request.id, run_id=self._hold.request.run_id, **outcome)  # Bad values fail here.
+        Settle(
+            id=self._reservation.request.id, run_id=self._reservation.request.run_id, **outcome
+        )  # Bad values fail here.
         self._outcome = outcome
 
     def release(self) -> None:
@@ -75,47 +77,47 @@ class Call:
         self._outcome = {"answered": False}
 
     def __enter__(self) -> Self:
-        hold = self._prepare()
-        hold.scope.client.drive(hold.reserve())
-        self._inside.enter_context(self._guard(hold.cord.blocking))
+        reservation = self._prepare()
+        reservation.scope.client.drive(reservation.reserve())
+        self._inside.enter_context(self._guard(reservation.interrupter.blocking))
         return self
 
     async def __aenter__(self) -> Self:
-        hold = self._prepare()
-        await hold.scope.client.adrive(hold.reserve())
-        self._inside.enter_context(self._guard(hold.cord.awaiting))
+        reservation = self._prepare()
+        await reservation.scope.client.adrive(reservation.reserve())
+        self._inside.enter_context(self._guard(reservation.interrupter.awaiting))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
-        self._hold.scope.client.drive(self._finish(kind, error, tb))
+        self._reservation.scope.client.drive(self._finish(kind, error, tb))
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
     ) -> None:
-        await self._hold.scope.client.adrive(self._finish(kind, error, tb))
+        await self._reservation.scope.client.adrive(self._finish(kind, error, tb))
 
-    def _prepare(self) -> Hold:
+    def _prepare(self) -> Reservation:
         install()
         interruption.cover_standard_library()
         self._outcome = {}
-        self._hold = Hold(context.require("killcord.call"), "chat", **self._worst_case)
-        return self._hold
+        self._reservation = Reservation(context.require("killcord.call"), "chat", **self._worst_case)
+        return self._reservation
 
     @contextmanager
     def _guard(self, interruptible: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-        hold = self._hold
+        reservation = self._reservation
         began = False
         try:
             with (
-                context.entered(hold.scope),
-                context.guarded(hold.call_id, trace.set_span_in_context(hold.span)),
+                context.entered(reservation.scope),
+                context.guarded(reservation.call_id, trace.set_span_in_context(reservation.span)),
                 interruptible(),
             ):
                 began = True
                 yield
         finally:
             if not began:
-                hold.abandon(answered=False)
+                reservation.abandon(answered=False)
 
     def _finish(
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
@@ -123,9 +125,9 @@ class Call:
         try:
             self._inside.__exit__(kind, error, tb)
             if error is None or isinstance(error, Exception):
-                yield from self._hold.settle(kind.__name__ if kind else None, **self._outcome)
+                yield from self._reservation.settle(kind.__name__ if kind else None, **self._outcome)
         finally:
-            self._hold.abandon(**self._outcome)
+            self._reservation.abandon(**self._outcome)
 
 
 def call(

@@ -10,7 +10,7 @@ from killcord._gate.estimates import inputs
 from killcord._gate.estimates.text import estimate_tokens
 from killcord._gate.reading import Reading
 from killcord._gate.requests import ModelRequest
-from killcord._gate.reservation import Hold
+from killcord._gate.reservation import Reservation
 from killcord._gate.values import objects, parse
 from killcord._runs import context
 from killcord._runs.scope import Scope
@@ -32,7 +32,7 @@ _REMEMBERED_FAILURES = 1000
 class Exchange:
     """`http` is the httpx2 or httpx module, and `request` one of its requests."""
 
-    hold: Hold
+    reservation: Reservation
 
     def __init__(self, scope: Scope, http: Any, request: Any, model: ModelRequest) -> None:
         self.scope = scope
@@ -52,11 +52,11 @@ class Exchange:
             worst_case["input_tokens"] += self.scope.root.shortfalls.get(self.model.model, 0)
             if self._first:
                 worst_case |= {"retry": self._is_retry(), "fingerprint": self.model.fingerprint}
-            self.hold = Hold(self.scope, self.model.api.operation, **worst_case)
+            self.reservation = Reservation(self.scope, self.model.api.operation, **worst_case)
             with _not_to_be_retried():
-                yield from self.hold.reserve()
+                yield from self.reservation.reserve()
             self._reserved, self._first = True, False
-        return httpx_baggage.stripped(self.http, self._request, self.model.edited(self.hold.output_cap))
+        return httpx_baggage.stripped(self.http, self._request, self.model.edited(self.reservation.output_cap))
 
     def _is_retry(self) -> bool:
         if self._request.headers.get("x-stainless-retry-count", "0") not in ("0", ""):
@@ -68,7 +68,7 @@ class Exchange:
         """Around the real transport. A request that may have arrived is charged whole, since it may be billed."""
         began = False
         try:
-            with context.guarded(self.hold.call_id), interruptible:
+            with context.guarded(self.reservation.call_id), interruptible:
                 began = True
                 yield
         except BaseException as error:
@@ -79,7 +79,7 @@ class Exchange:
     def give_up(self, error: BaseException, **outcome: Any) -> None:
         if isinstance(error, Exception):
             self._note_failure()
-        self.hold.abandon(type(error).__name__, response_id=self.reading.response_id, **outcome)
+        self.reservation.abandon(type(error).__name__, response_id=self.reading.response_id, **outcome)
 
     def receive(self, response: Any, raw: bytes) -> Flow[Any]:
         """The reply for the caller, byte for byte; or None if the request is to be sent again without our edit."""
@@ -92,8 +92,8 @@ class Exchange:
             for part in objects(reply if isinstance(reply, list) else [reply]):
                 self.model.api.read(self.reading, part)
             yield from self.settle(whole=True)
-        elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), self.hold.output_cap):
-            if self.hold.output_cap is not None and not self.model.can_cap:
+        elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), self.reservation.output_cap):
+            if self.reservation.output_cap is not None and not self.model.can_cap:
                 self._reserved = False
                 yield from self._release(status)
             return None
@@ -106,7 +106,7 @@ class Exchange:
 
     def settle(self, *, whole: bool = False) -> Flow[None]:
         """Settle from what was read. A stream that broke off before its end is charged all that was held."""
-        reading, root, cap = self.reading, self.scope.root, self.hold.output_cap
+        reading, root, cap = self.reading, self.scope.root, self.reservation.output_cap
         complete = reading.ended or reading.finished >= self.model.choices
         usage = reading.usage if complete or whole else None
         if usage:
@@ -120,7 +120,7 @@ class Exchange:
         else:
             self._note_failure()
         with _not_to_be_retried():
-            yield from self.hold.settle(
+            yield from self.reservation.settle(
                 usage=usage or (self._estimate() if complete else None),
                 estimated=usage is None,
                 model=reading.model,
@@ -131,8 +131,8 @@ class Exchange:
             )
 
     def _estimate(self) -> TokenUsage:
-        held, reading = self.hold.request, self.reading
-        most = (self.hold.output_cap or held.max_output_tokens) * held.choices
+        held, reading = self.reservation.request, self.reading
+        most = (self.reservation.output_cap or held.max_output_tokens) * held.choices
         pieces = [*reading.text, *(piece for tool in reading.tools.values() for piece in tool)]
         written = max(len(pieces), 1, estimate_tokens("".join(pieces), held.model))
         return TokenUsage(
@@ -141,7 +141,7 @@ class Exchange:
 
     def _release(self, status: int) -> Flow[None]:
         with _not_to_be_retried():
-            yield from self.hold.settle(str(status), answered=False)
+            yield from self.reservation.settle(str(status), answered=False)
 
     def _note_failure(self) -> None:
         failed = self.scope.root.failed_requests

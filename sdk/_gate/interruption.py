@@ -14,22 +14,22 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
-from killcord._client.threads import Worker
+from killcord._client.threads import BackgroundThread
 from killcord._runs.scope import Scope
 from killcord.errors import Halt
 from killcord.patching import wrap
 
 _TICK = 0.02
-_blocking: ContextVar["Cord | None"] = ContextVar("killcord.cord", default=None)
-_attached: set["Cord"] = set()
+_blocking: ContextVar["Interrupter | None"] = ContextVar("killcord.interrupter", default=None)
+_attached: set["Interrupter"] = set()
 
 
-class Cord:
+class Interrupter:
     """Guards blocks of code for one scope. A block that was interrupted ends in the scope's refusal."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self._pulled = False
+        self._interrupted = False
         self._lock = threading.Lock()
         self._cuts: set[Callable[[], object]] = set()
 
@@ -40,9 +40,9 @@ class Cord:
     def detach(self) -> None:
         _attached.discard(self)
 
-    def pull(self) -> None:
+    def interrupt(self) -> None:
         with self._lock:
-            self._pulled = True
+            self._interrupted = True
             while self._cuts:
                 # The socket, or the event loop, may be closed already.
                 with suppress(OSError, RuntimeError):
@@ -80,14 +80,14 @@ class Cord:
     def _arm(self, cut: Callable[[], object]) -> None:
         with self._lock:
             self._cuts.add(cut)
-        self._halt_if_pulled()
+        self._halt_if_interrupted()
 
     def _disarm(self, cut: Callable[[], object]) -> None:
         with self._lock:
             self._cuts.discard(cut)
 
-    def _halt_if_pulled(self) -> None:
-        if self._pulled and (error := self.scope.error()):
+    def _halt_if_interrupted(self) -> None:
+        if self._interrupted and (error := self.scope.error()):
             raise Halt(error)
 
     def on_socket(self, sock: socket.socket | None, operation: Callable[[], Any]) -> Any:
@@ -99,20 +99,20 @@ class Cord:
             return operation()
         finally:
             self._disarm(cut)
-            self._halt_if_pulled()
+            self._halt_if_interrupted()
 
 
-def pull_stopped() -> None:
-    for cord in list(_attached):
-        if cord.scope.stopped():
-            cord.pull()
+def interrupt_stopped() -> None:
+    for interrupter in list(_attached):
+        if interrupter.scope.stopped():
+            interrupter.interrupt()
 
 
 def make_interruptible(owner: type, method: str, socket_attribute: str) -> None:
     def interruptible(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (cord := _blocking.get()):
+        if not (interrupter := _blocking.get()):
             return original(self, *args, **kwargs)
-        return cord.on_socket(getattr(self, socket_attribute, None), partial(original, self, *args, **kwargs))
+        return interrupter.on_socket(getattr(self, socket_attribute, None), partial(original, self, *args, **kwargs))
 
     wrap(owner, method, interruptible)
 
@@ -126,5 +126,5 @@ def cover_standard_library() -> None:
     make_interruptible(socket.SocketIO, "readinto", "_sock")
 
 
-_clock = Worker("clock", pull_stopped, lambda: _attached, _TICK)
+_clock = BackgroundThread("clock", interrupt_stopped, lambda: _attached, _TICK)
 os.register_at_fork(after_in_child=_attached.clear)

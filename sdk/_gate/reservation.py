@@ -9,7 +9,7 @@ from opentelemetry import trace
 
 from killcord._client import sender
 from killcord._client.client import Flow
-from killcord._gate.interruption import Cord
+from killcord._gate.interruption import Interrupter
 from killcord._runs import context, tracing
 from killcord._runs.decisions import decide, warn_of_soft_limits
 from killcord._runs.scope import Scope
@@ -32,7 +32,7 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
-class Hold:
+class Reservation:
     def __init__(self, scope: Scope, operation: str, **worst_case: Any) -> None:
         """`worst_case` has the fields of `Reserve` that describe the call."""
         mark = context.mark.get()
@@ -46,7 +46,7 @@ class Hold:
             parent_span_id=tracing.span_id(trace.get_current_span()),
             **worst_case,
         )
-        self.cord = Cord(scope)
+        self.interrupter = Interrupter(scope)
         self.span: trace.Span = trace.INVALID_SPAN
         self.reserved = False
         self.output_cap: int | None = None
@@ -85,7 +85,7 @@ class Hold:
             self.output_cap = decision.output_cap
             self.renew_at = time.monotonic() + request.lease_seconds / 3
             self.span.set_attribute(tracing.CALL_ID, request.id)
-        self.cord.attach()
+        self.interrupter.attach()
 
     def settle(self, error_type: str | None = None, **outcome: Any) -> Flow[None]:
         """`outcome` has fields of `Settle`. Raises if the reply must not be acted on."""
@@ -135,7 +135,7 @@ class Hold:
                 return None
         except IndexError:
             return None
-        self.cord.detach()
+        self.interrupter.detach()
         self._link.drop(self)
         settle = Settle(id=self.request.id, run_id=self.request.run_id, ended_ns=time.time_ns(), **outcome)
         attributes: dict[str, Any] = {"gen_ai.response.model": settle.model, "gen_ai.response.id": settle.response_id}

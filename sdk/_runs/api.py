@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SEPARATE_RUN = "A run with its own id or tags does not draw on the budget of the run that started this process."
 
 
-class Budget(TypedDict, total=False):
+class LimitOptions(TypedDict, total=False):
     """An absent limit is left to the policy. 0 refuses the first call."""
 
     steps: int | None
@@ -46,7 +46,7 @@ class Budget(TypedDict, total=False):
 class Run:
     """A run, or an agent in one. Use it with `with` or `async with`, or as a decorator."""
 
-    def __init__(self, plan: Callable[[Limits], lifecycle.Block], budget: Budget) -> None:
+    def __init__(self, plan: Callable[[Limits], lifecycle.Block], budget: LimitOptions) -> None:
         self._plan = plan
         self._budget = budget
         limits: dict[str, Any] = dict(budget)
@@ -181,7 +181,7 @@ def run(
     id: str | None = None,
     tags: Mapping[str, str] | None = None,
     fail_open: bool | None = None,
-    **budget: Unpack[Budget],
+    **budget: Unpack[LimitOptions],
 ) -> Run:
     """Hold everything inside to one budget: `steps`, `tokens`, `usd`, `seconds`, `tool_calls`, `retries`, `repeats`.
 
@@ -191,6 +191,6 @@ def run(
     return Run(lambda limits: lifecycle.run(context.current(), name, id, limits, dict(tags or {}), fail_open), budget)
 
 
-def agent(name: str, **budget: Unpack[Budget]) -> Run:
+def agent(name: str, **budget: Unpack[LimitOptions]) -> Run:
     """Attribute the calls inside to an agent, whose own limits stop it and leave the rest of the run free."""
     return Run(lambda limits: lifecycle.agent(context.require("killcord.agent"), name, limits), budget)

@@ -134,7 +134,7 @@ def open_guard() -> Guard | None:
 
 @contextmanager
 def guarded(call_id: str | None, spans: otel.Context | None = None) -> Iterator[None]:
-    """Inside, a request is not gated again, and an HTTP instrumentation finds no baggage of ours to send."""
+    """Inside, a request is not guarded again, and an HTTP instrumentation finds no baggage of ours to send."""
     covering = Guard(call_id)
     token = guard.set(covering)
     attached = otel.attach(without_baggage(otel.get_current() if spans is None else spans))

@@ -8,13 +8,13 @@ from killcord._client.threads import log
 from killcord._gate import interruption
 from killcord._runs.scope import Scope
 from killcord.errors import Conflict, KillcordError, SidecarRefused, SidecarUnavailable
-from killcord.protocol.budget_api import Decision, OpenRun, Request, RunStatus
+from killcord.protocol.budget_api import ApiRequest, Decision, OpenRun, RunStatus
 
 _QUIET_SECONDS = 2.0
 """How long a run that goes on unguarded leaves a missing sidecar alone before it tries again."""
 
 
-def decide(scope: Scope, path: str, request: Request | None) -> Flow[Decision | None]:
+def decide(scope: Scope, path: str, request: ApiRequest | None) -> Flow[Decision | None]:
     """The sidecar's decision, with any kill latched. None if there is no sidecar and the scope goes on without one.
 
     Scopes that the sidecar has not heard of are opened first. With no request, that is all.
@@ -54,7 +54,7 @@ def _open(scope: Scope, hurried: bool) -> Flow[Decision | None]:
     return decision
 
 
-def _ask(scope: Scope, path: str, request: Request, hurried: bool) -> Flow[Decision]:
+def _ask(scope: Scope, path: str, request: ApiRequest, hurried: bool) -> Flow[Decision]:
     # A scope that is being opened must reach the sidecar even if its limit is no time at all.
     deadline = max(scope.ends_at, time.monotonic() + 1) if scope.unopened else scope.ends_at
     ask = Ask(path, request, Decision, 0 if hurried else None, deadline=deadline)
@@ -72,7 +72,7 @@ def _ask(scope: Scope, path: str, request: Request, hurried: bool) -> Flow[Decis
         if not decision.kill:
             raise SidecarUnavailable(f"{scope.client.url} refused without a reason, as no killcord sidecar would.")
         scope.latch(decision.kill)
-        interruption.pull_stopped()
+        interruption.interrupt_stopped()
     elif scope.inherited and not scope.kill:
         scope.set_deadline(decision.remaining.seconds)
     return decision

@@ -21,7 +21,7 @@ from killcord._runs.scope import Scope
 from killcord.durable._values import recording
 from killcord.errors import Conflict, SidecarUnavailable
 from killcord.protocol.budget_api import Charge, Decision, Kill
-from killcord.protocol.recovery_api import Answer
+from killcord.protocol.recovery_api import RecoveryReply
 
 T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
@@ -78,7 +78,7 @@ class Caller:
         client, ask = self.scope.client, Ask(path, request, reply)
         return cast(R, await client.asend(ask) if self.asynchronous else client.send(ask))
 
-    def heed(self, answer: Answer, *, replanned: bool = False) -> None:
+    def heed(self, answer: RecoveryReply, *, replanned: bool = False) -> None:
         """Raise the answer's kill or conflict."""
         if answer.kill:
             self._latch(answer.kill)
@@ -151,7 +151,7 @@ class Caller:
     def _latch(self, kill: Kill) -> None:
         if kill.agent is None or kill.agent in self.scope.agents:
             self.scope.latch(kill)
-            interruption.pull_stopped()
+            interruption.interrupt_stopped()
 
     async def _drive(self, flow: Flow[T]) -> T:
         client = self.scope.client

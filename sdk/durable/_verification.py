@@ -28,5 +28,5 @@ async def _verify(caller: Caller, check: Callable[[], Any]) -> bool:
     if not isinstance(passed, bool):
         raise TypeError(f"A check of outside state returns True or False, not {passed!r:.100}.")
     request = recovery_api.Verify(**caller.place, passed=passed, error=error)
-    caller.heed(await caller.ask("/v1/verifications", request, recovery_api.Answer))
+    caller.heed(await caller.ask("/v1/verifications", request, recovery_api.RecoveryReply))
     return passed

@@ -35,22 +35,22 @@ class Reason(StrEnum):
     OPERATOR = "killed_by_operator"
 
 
-class Request(BaseModel):
+class ApiRequest(BaseModel):
     """A misspelt limit must not pass for no limit, so requests refuse unknown fields."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
-class Reply(BaseModel):
+class ApiReply(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class Problem(Reply):
+class Problem(ApiReply):
     error: str
     message: str
 
 
-class Limits(Request):
+class Limits(ApiRequest):
     """Only an absent limit is unlimited: 0 refuses the first call."""
 
     steps: Count | None = None
@@ -63,7 +63,7 @@ class Limits(Request):
     """How many times running the same request, or the same tool call, may be made."""
 
 
-class Used(Reply):
+class Used(ApiReply):
     steps: int = 0
     tokens: int = 0
     usd: float = 0
@@ -72,7 +72,7 @@ class Used(Reply):
     retries: int = 0
 
 
-class Kill(Reply):
+class Kill(ApiReply):
     reason: Reason
     message: str
     """A whole sentence or two for a person: which budget, how much was used and by whom, and what to do."""
@@ -88,7 +88,7 @@ class Kill(Reply):
     """Unix seconds."""
 
 
-class Decision(Reply):
+class Decision(ApiReply):
     decision: Literal["continue", "wait", "kill"]
     """"wait" means that other calls hold the capacity: ask again, at once, with the same request."""
     kill: Kill | None = None
@@ -102,7 +102,7 @@ class Decision(Reply):
     """Of a settlement: what the call cost."""
 
 
-class OpenRun(Request):
+class OpenRun(ApiRequest):
     """POST /v1/runs → Decision. Starts, joins or resumes a run. Limits can only tighten."""
 
     id: Name
@@ -119,7 +119,7 @@ class OpenRun(Request):
     """The run and agents that this run is opened inside. It draws on their budgets too, and takes on the run's tags."""
 
 
-class EndRun(Request):
+class EndRun(ApiRequest):
     """POST /v1/runs/end → Decision. Stops the run's clock. A later reservation or `OpenRun` takes it up again."""
 
     run_id: Name
@@ -129,7 +129,7 @@ class EndRun(Request):
     """The agent that the exception came from."""
 
 
-class OpenAgent(Request):
+class OpenAgent(ApiRequest):
     """POST /v1/agents → Decision. Agents of one name in one run share an account."""
 
     run_id: Name
@@ -139,7 +139,7 @@ class OpenAgent(Request):
     limits: Limits = Field(default_factory=Limits)
 
 
-class EndAgent(Request):
+class EndAgent(ApiRequest):
     """POST /v1/agents/end → Decision."""
 
     run_id: Name
@@ -147,7 +147,7 @@ class EndAgent(Request):
     entry: Name
 
 
-class Reserve(Request):
+class Reserve(ApiRequest):
     """POST /v1/calls → Decision. Holds one step and the call's worst case on every account that it touches."""
 
     id: Name
@@ -184,7 +184,7 @@ class Reserve(Request):
     """The span that was current when the call began."""
 
 
-class TokenUsage(Request):
+class TokenUsage(ApiRequest):
     """Input includes cache reads and writes, cache writes include the one-hour ones, and output includes reasoning."""
 
     input_tokens: Tokens
@@ -195,7 +195,7 @@ class TokenUsage(Request):
     reasoning_tokens: Tokens | None = None
 
 
-class Settle(Request):
+class Settle(ApiRequest):
     """POST /v1/calls/settle → Decision. Replaces a hold with what the call used."""
 
     id: Name
@@ -218,14 +218,14 @@ class Settle(Request):
     ended_ns: Nanoseconds | None = None
 
 
-class Renew(Request):
+class Renew(ApiRequest):
     """POST /v1/calls/renew → 204. Extends the leases of calls that are still in flight."""
 
     ids: Annotated[list[Name], Field(max_length=10_000)]
     lease_seconds: Annotated[float, Field(gt=0, le=86_400)] = 60
 
 
-class Charge(Request):
+class Charge(ApiRequest):
     """POST /v1/charges → Decision. Asks for one retry, or one tool call that no model reply announced."""
 
     id: Name
@@ -237,7 +237,7 @@ class Charge(Request):
     """A refusal is only this reply's "kill": the run is not killed, so that the caller can degrade."""
 
 
-class Changes(Reply):
+class Changes(ApiReply):
     """GET /v1/kills?after=CURSOR: waits up to 25 s for a run or agent to be killed or topped up."""
 
     cursor: str
@@ -246,7 +246,7 @@ class Changes(Reply):
     """The cursor was absent or too old: read the status of every run that you care about."""
 
 
-class KillRun(Request):
+class KillRun(ApiRequest):
     """POST /v1/runs/kill → RunStatus. Operators only."""
 
     run_id: Name
@@ -254,7 +254,7 @@ class KillRun(Request):
     note: Text | None = None
 
 
-class TopUp(Request):
+class TopUp(ApiRequest):
     """POST /v1/runs/top-up → RunStatus. Operators only. Adds to the run's limits and lifts its kills."""
 
     id: Name
@@ -266,7 +266,7 @@ class TopUp(Request):
     by: Name = "operator"
 
 
-class AgentStatus(Reply):
+class AgentStatus(ApiReply):
     used: Used
     """With the calls of the agents inside it."""
     limits: Limits
@@ -274,7 +274,7 @@ class AgentStatus(Reply):
     kill: Kill | None = None
 
 
-class RunStatus(Reply):
+class RunStatus(ApiReply):
     """GET /v1/runs/{id}."""
 
     id: str

@@ -5,7 +5,18 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic_core import from_json
 
-from killcord.protocol.budget_api import AgentPath, Count, Kill, Name, Quantity, Reply, Request, SpanId, Text, TraceId
+from killcord.protocol.budget_api import (
+    AgentPath,
+    ApiReply,
+    ApiRequest,
+    Count,
+    Kill,
+    Name,
+    Quantity,
+    SpanId,
+    Text,
+    TraceId,
+)
 
 MAX_VALUE = 1_000_000
 """Characters of JSON in a stage's input, in its result, or in an operation's parameters."""
@@ -32,7 +43,7 @@ Kinds = Annotated[list[Name], Field(max_length=MAX_KINDS)]
 """What a value held that JSON does not have, such as "date"."""
 
 
-class InRun(Request):
+class InRun(ApiRequest):
     run_id: Name
     agents: AgentPath = Field(default_factory=list)
     plan: Count | None = None
@@ -43,13 +54,13 @@ class InRun(Request):
         return self.agents[-1] if self.agents else None
 
 
-class Answer(Reply):
+class RecoveryReply(ApiReply):
     kill: Kill | None = None
     conflict: str | None = None
     plan: int | None = None
 
 
-class Terms(Request):
+class AttemptTerms(ApiRequest):
     """What the outside system promises about an attempt, in seconds."""
 
     lease: Annotated[float, Field(gt=0, le=86_400)] = 30
@@ -60,13 +71,13 @@ class Terms(Request):
     """The system takes a request with the same operation id for a repeat, for this long after the first."""
 
 
-class AskApproval(Request):
+class AskApproval(ApiRequest):
     scope: Name
     valid_for: Annotated[Quantity, Field(gt=0)] = 86_400
 
 
 class Claim(InRun):
-    """POST /v1/operations/claim → Turn. Asks for the next attempt at an operation."""
+    """POST /v1/operations/claim → Instruction. Asks for the next attempt at an operation."""
 
     attempt: Name
     name: Name
@@ -80,7 +91,7 @@ class Claim(InRun):
     label: Name | None = None
     """What to call the effect when telling a person of the run's progress."""
     stage: Name | None = None
-    terms: Terms = Field(default_factory=Terms)
+    terms: AttemptTerms = Field(default_factory=AttemptTerms)
     requires: Annotated[list[Name], Field(max_length=32)] = Field(default_factory=list)
     approval: AskApproval | None = None
     irreversible: bool = False
@@ -98,7 +109,7 @@ class Claim(InRun):
     trace_id: TraceId | None = None
 
 
-class Turn(Answer):
+class Instruction(RecoveryReply):
     """What the caller is to do next about an operation."""
 
     next: Literal["perform", "done", "wait", "look", "ask", "stop"]
@@ -117,7 +128,7 @@ class Turn(Answer):
 
 
 class Finish(InRun):
-    """POST /v1/operations/finish → Turn. Says how an attempt ended."""
+    """POST /v1/operations/finish → Instruction. Says how an attempt ended."""
 
     id: Name
     attempt: Name
@@ -128,7 +139,7 @@ class Finish(InRun):
 
 
 class LookedUp(InRun):
-    """POST /v1/operations/lookup → Turn. Says what a lookup found: a receipt, or that nothing happened."""
+    """POST /v1/operations/lookup → Instruction. Says what a lookup found: a receipt, or that nothing happened."""
 
     id: Name
     generation: Count
@@ -141,20 +152,20 @@ class AskUndo(InRun):
     """POST /v1/operations/undo → ToUndo. Asks for the run's latest operation that has had, or may have, an effect."""
 
 
-class Original(Reply):
+class Original(ApiReply):
     name: str
     key: str
     params: str
     kinds: list[str] = Field(default_factory=list)
-    turn: Turn
+    turn: Instruction
     """"done" with the receipt to undo, "wait", "look", or "stop" if it cannot be undone."""
 
 
-class ToUndo(Reply):
+class ToUndo(ApiReply):
     original: Original | None = None
 
 
-class Maker(Request):
+class Maker(ApiRequest):
     """The function that asks for a stage."""
 
     name: Name
@@ -197,7 +208,7 @@ class BeginStage(InStage):
     """POST /v1/stages/begin → Checkpoint."""
 
 
-class Failure(Request):
+class Failure(ApiRequest):
     """One failed attempt at a stage."""
 
     kind: Literal["mechanical", "validation", "permanent"]
@@ -221,14 +232,14 @@ class EndStage(InStage):
     span_id: SpanId | None = None
 
 
-class Checkpoint(Answer):
+class Checkpoint(RecoveryReply):
     result: str | None = None
     degraded_to: Degradation | None = None
     dead_letter: str | None = None
 
 
 class Verify(InRun):
-    """POST /v1/verifications → Answer. Says whether the user's check of outside state passed."""
+    """POST /v1/verifications → RecoveryReply. Says whether the user's check of outside state passed."""
 
     passed: bool
     error: Text | None = None

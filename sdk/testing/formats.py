@@ -198,15 +198,15 @@ def _gemini_events(request: Request, reply: Reply) -> Iterator[Event]:
     yield whole
 
 
-class Format(NamedTuple):
+class ApiFormat(NamedTuple):
     whole: Callable[[Request, Reply], Json]
     events: Callable[[Request, Reply], Iterator[Event]]
 
 
 FORMATS = {
-    "chat": Format(_chat, _chat_events),
-    "responses": Format(_response, _response_events),
-    "embeddings": Format(_embeddings, lambda request, reply: iter([_embeddings(request, reply)])),
-    "messages": Format(_message, _message_events),
-    "gemini": Format(_gemini, _gemini_events),
+    "chat": ApiFormat(_chat, _chat_events),
+    "responses": ApiFormat(_response, _response_events),
+    "embeddings": ApiFormat(_embeddings, lambda request, reply: iter([_embeddings(request, reply)])),
+    "messages": ApiFormat(_message, _message_events),
+    "gemini": ApiFormat(_gemini, _gemini_events),
 }

@@ -37,7 +37,7 @@ class MockProvider:
         self.requests: list[Request] = []
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _ProviderServer(("127.0.0.1", 0), _Handler)
         self._server.provider = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         """The base URL for Anthropic and Gemini clients."""
@@ -112,7 +112,7 @@ def _characters(value: Any) -> int:
     return len(value) if isinstance(value, str) and not value.startswith("data:") else 0
 
 
-class _Server(ThreadingHTTPServer):
+class _ProviderServer(ThreadingHTTPServer):
     request_queue_size = 1024
     provider: MockProvider
 
@@ -121,7 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     wbufsize = -1
-    server: _Server
+    server: _ProviderServer
 
     def handle(self) -> None:
         with suppress(ConnectionError):

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp
 from killcord.collector.otlp import http
 from killcord.sidecar.api import claude_code, problems, recovery
 from killcord.sidecar.api.access import Gatekeeper
-from killcord.sidecar.api.fast_path import Express
-from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.api.fast_path import FastPath
+from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.console import files as console_files
 from killcord.sidecar.console import routes as console
 from killcord.storage.database import Unavailable
@@ -23,7 +23,7 @@ _PRIVATE = re.compile(r"""connection to server .*? failed: | ?"[^"]*"| '[^']*'""
 """Where PostgreSQL's messages name hosts, users and databases."""
 
 
-def create_app(sidecar: Sidecar) -> ASGIApp:
+def create_app(sidecar: Assembly) -> ASGIApp:
     db, ledger, decisions = sidecar.db, sidecar.ledger, sidecar.decisions
     app = FastAPI(title="killcord", version=version("killcord"), docs_url=None, redoc_url=None, redirect_slashes=False)
     problems.install(app)
@@ -59,7 +59,7 @@ def create_app(sidecar: Sidecar) -> ASGIApp:
         return Response(encode(sidecar.registry), headers={"Content-Type": media_type})
 
     otlp = {signal.path: http.endpoint(sidecar.receiver, signal) for signal in sidecar.receiver.signals}
-    return Gatekeeper(ServerErrorMiddleware(Express(app, decisions, otlp), _unexpected), sidecar.access)
+    return Gatekeeper(ServerErrorMiddleware(FastPath(app, decisions, otlp), _unexpected), sidecar.access)
 
 
 async def _unexpected(request: Request, error: Exception) -> Response:

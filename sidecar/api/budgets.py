@@ -15,12 +15,12 @@ from killcord.budgets.ledger.admission import FREED, Wait
 from killcord.budgets.ledger.unit_of_work import KILLS, UnknownRun
 from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api
-from killcord.sidecar.api.notices import KillFeed, Signal
+from killcord.sidecar.api.notices import KillFeed, Notifier
 from killcord.sidecar.api.problems import as_json
 from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import SECOND, Database, Tx
 
-R = TypeVar("R", bound=budget_api.Request)
+R = TypeVar("R", bound=budget_api.ApiRequest)
 
 _WAIT_SECONDS = 1
 _POLL_SECONDS = 25
@@ -32,7 +32,7 @@ class Decisions:
         self, db: Database, ledger: Ledger, registry: CollectorRegistry, *, drop_content: bool = False
     ) -> None:
         self._db, self._ledger = db, ledger
-        self._freed, self._kills = Signal(), KillFeed()
+        self._freed, self._kills = Notifier(), KillFeed()
         self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         db.listen(FREED, self._freed.fire)
         db.listen(KILLS, self._freed.fire)
@@ -40,7 +40,7 @@ class Decisions:
         self._seconds = Histogram(
             "killcord_decision_seconds", "Time in the ledger for one decision.", buckets=_BUCKETS, registry=registry
         )
-        self.by_path: dict[str, tuple[type[budget_api.Request], Callable[[Any], Awaitable[budget_api.Decision]]]] = {
+        self.by_path: dict[str, tuple[type[budget_api.ApiRequest], Callable[[Any], Awaitable[budget_api.Decision]]]] = {
             "/v1/runs": (budget_api.OpenRun, partial(self._decide, ledger.open_run)),
             "/v1/runs/end": (budget_api.EndRun, lambda end: self._decide(ledger.end_run, redacted(end, drop_content))),
             "/v1/agents": (budget_api.OpenAgent, partial(self._decide, ledger.open_agent)),

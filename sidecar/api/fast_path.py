@@ -11,7 +11,7 @@ from killcord.sidecar.api import problems
 from killcord.sidecar.api.budgets import Decisions
 
 
-class Express:
+class FastPath:
     """Serves OTLP, and each decision whose request is valid and came in one piece. The rest goes on to `app`."""
 
     def __init__(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from killcord.protocol.budget_api import Changes
 
 
-class Signal:
+class Notifier:
     def __init__(self) -> None:
         self._waiting: set[asyncio.Future[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -48,7 +48,7 @@ class KillFeed:
     """The runs whose kills changed lately. A cursor holds for one process, and until a notice may have been missed."""
 
     def __init__(self) -> None:
-        self.signal = Signal()
+        self.signal = Notifier()
         self._lock = threading.Lock()
         self._epoch = secrets.token_hex(8)
         self._runs: deque[str] = deque(maxlen=4096)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, StringConstraints, model_validator
 from killcord.budgets.ledger.unit_of_work import UnknownRun
 from killcord.budgets.rules import Ledger
 from killcord.protocol import recovery_api
-from killcord.protocol.budget_api import Count, Name, Quantity, Reply, Request, RunStatus, Text
+from killcord.protocol.budget_api import ApiReply, ApiRequest, Count, Name, Quantity, RunStatus, Text
 from killcord.recovery import results
 from killcord.recovery.dead_letters import filing
 from killcord.recovery.errors import AlreadyDecided, NotFound
@@ -31,7 +31,7 @@ Filter = Annotated[Text | None, Query()]
 Filters = dict[str, str | None]
 
 
-class Resolve(Request):
+class Resolve(ApiRequest):
     """Resolves these dead letters, or the oldest 200 open ones that have this fingerprint."""
 
     ids: Annotated[list[Name], Field(max_length=MAX_RESOLVED_AT_ONCE)] = Field(default_factory=list)
@@ -46,7 +46,7 @@ class Resolve(Request):
         return self
 
 
-class Resolved(Reply):
+class Resolved(ApiReply):
     resolved: int
     more: bool
     """Others with the fingerprint are still open."""
@@ -54,7 +54,7 @@ class Resolved(Reply):
     """For each that was resolved otherwise before: by whom, when and with what note. If all were, the reply is 409."""
 
 
-class SettleUnknown(Request):
+class SettleUnknown(ApiRequest):
     """Ends an unknown outcome with the receipt that a person found, or with their word that nothing happened."""
 
     id: Name
@@ -76,7 +76,7 @@ class SettleUnknown(Request):
         return self
 
 
-class Decide(Request):
+class Decide(ApiRequest):
     id: Name
     grant: bool
     valid_for: Annotated[Quantity, Field(gt=0)] | None = None
@@ -110,7 +110,7 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
         async def endpoint(request: Any) -> Response:
             redacted(request, drop_content)
             answer = await db.run(lambda tx: apply(tx, request))
-            if isinstance(answer, recovery_api.Turn) and answer.next == "perform":
+            if isinstance(answer, recovery_api.Instruction) and answer.next == "perform":
                 # An intent that a power cut erased would let its effect happen again, unseen.
                 await db.sync()
             return as_json(answer)
@@ -118,13 +118,13 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
         endpoint.__annotations__["request"] = model
         router.post(path, response_model=reply, name=model.__name__, description=model.__doc__)(endpoint)
 
-    route("/v1/operations/claim", recovery_api.Claim, recovery_api.Turn, claims.claim)
-    route("/v1/operations/finish", recovery_api.Finish, recovery_api.Turn, evidence.finish)
-    route("/v1/operations/lookup", recovery_api.LookedUp, recovery_api.Turn, evidence.looked_up)
+    route("/v1/operations/claim", recovery_api.Claim, recovery_api.Instruction, claims.claim)
+    route("/v1/operations/finish", recovery_api.Finish, recovery_api.Instruction, evidence.finish)
+    route("/v1/operations/lookup", recovery_api.LookedUp, recovery_api.Instruction, evidence.looked_up)
     route("/v1/operations/undo", recovery_api.AskUndo, recovery_api.ToUndo, compensation.next_to_undo)
     route("/v1/stages/begin", recovery_api.BeginStage, recovery_api.Checkpoint, checkpointing.begin)
     route("/v1/stages/end", recovery_api.EndStage, recovery_api.Checkpoint, checkpointing.end)
-    route("/v1/verifications", recovery_api.Verify, recovery_api.Answer, results.verify)
+    route("/v1/verifications", recovery_api.Verify, recovery_api.RecoveryReply, results.verify)
     return router
 
 
@@ -157,7 +157,7 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
     @router.get("/v1/dead-letters")
     def dead_letters(
         filters: Filtered, paging: Paged, fingerprint: Filter = None, run_id: Filter = None, resolved: bool = False
-    ) -> views.Page[views.Letter]:
+    ) -> views.Page[views.DeadLetterView]:
         """Open dead letters, or those resolved in the last 30 days. The newest first."""
         filters |= {"fingerprint": fingerprint, "run_id": run_id}
         return read(lambda tx: queries.dead_letters(tx, filters, paging, resolved=resolved))
@@ -168,7 +168,7 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
         return read(lambda tx: queries.patterns(tx, filters, paging))
 
     @router.get("/v1/dead-letters/{id}")
-    def dead_letter(id: Annotated[Name, Path()]) -> views.WholeLetter:
+    def dead_letter(id: Annotated[Name, Path()]) -> views.WholeDeadLetter:
         return read(lambda tx: queries.dead_letter(tx, id))
 
     @router.post("/v1/dead-letters/resolve")

@@ -7,12 +7,12 @@ from killcord.protocol import budget_api
 from killcord.protocol.recovery_api import EndStage
 from killcord.protocol.redaction import redact, stored_error
 
-R = TypeVar("R", bound=budget_api.Request)
+R = TypeVar("R", bound=budget_api.ApiRequest)
 
 
 def redacted(request: R, drop_content: bool) -> R:
     """Changes the request, and returns it."""
-    parts: list[budget_api.Request] = [request]
+    parts: list[budget_api.ApiRequest] = [request]
     if isinstance(request, EndStage):
         parts += request.failures
         if request.degraded_to == "gap" and request.result and isinstance(reason := json.loads(request.result), str):

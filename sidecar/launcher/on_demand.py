@@ -37,7 +37,7 @@ def sidecar_for(data: Path, url: str | None, policy: Path | None) -> Iterator[st
         raise CommandError(f"Cannot use {data} as the data folder: {error.strerror}.") from error
     started_on_demand = data / "on-demand.pid"
     with users:
-        with _in_turn(data):
+        with _exclusively(data):
             fcntl.flock(users, fcntl.LOCK_SH)
             if not is_served(data):
                 Sidecar(data, policy=policy, args=["--on-demand"], detached=True).start()
@@ -47,7 +47,7 @@ def sidecar_for(data: Path, url: str | None, policy: Path | None) -> Iterator[st
         try:
             yield str(read_address(data))
         finally:
-            with _in_turn(data), suppress(BlockingIOError, FileNotFoundError):
+            with _exclusively(data), suppress(BlockingIOError, FileNotFoundError):
                 fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if is_served(data) and started_on_demand.read_text() == str(pid := _announced_pid(data)):
                     _stop(pid, data)
@@ -69,9 +69,9 @@ def _answers(url: str) -> bool:
 
 
 @contextmanager
-def _in_turn(data: Path) -> Iterator[None]:
-    with (data / "on-demand.turn").open("a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+def _exclusively(data: Path) -> Iterator[None]:
+    with (data / "on-demand.turn").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

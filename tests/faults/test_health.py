@@ -15,7 +15,7 @@ import killcord
 from killcord._client.client import Ask, Client
 from killcord.protocol.budget_api import Decision, OpenRun
 from killcord.sidecar.api.app import create_app
-from killcord.sidecar.assembly import Sidecar as Assembly
+from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
 from killcord.storage import database
 from killcord.storage.database import Unavailable

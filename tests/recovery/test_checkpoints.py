@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from killcord.recovery.operations.model import Intent
-from killcord.recovery.stages.checkpoints import Stage
+from killcord.recovery.stages.checkpoints import StoredStage
 
 DAY = 86_400
 
@@ -79,7 +79,7 @@ def test_an_approval_covers_the_secret_too(desk, granted_for, then):
 def test_rows_without_the_newer_fields_match_any_secret(desk):
     desk.stage("end", result="1", seal="aa", **by())
     (state,) = desk.db.read(lambda tx: tx.row("SELECT state FROM stages"))
-    stage = msgspec.convert(msgspec.msgpack.decode(state)[:9], Stage)
+    stage = msgspec.convert(msgspec.msgpack.decode(state)[:9], StoredStage)
     intent = msgspec.convert(["k", None, "d", "null", None, False, None, None, None, False, [], 0, []], Intent)
     assert (stage.has_seal("bb"), stage.maker, intent.seal) == (True, None, None)
 

@@ -168,10 +168,10 @@ def test_any_order_batching_and_resending_give_the_same_ledger(desk, seed):
         desk.spans(*(muddled.pop() for _ in range(min(chance.randint(1, 4), len(muddled)))))
 
     assert +Counter(desk.db.read(desk.db.counters.totals)) == tidy + tidy
-    records = {record.id: record for record in desk.history(records.OPERATIONS)}
+    stored = {record.id: record for record in desk.history(records.OPERATIONS)}
     for n in range(len(stories)):
         for name in ("state", "receipts", "attempts", "unknown_since_ns", "recovery_ns", "duplicates_prevented"):
-            assert getattr(records[f"muddled{n}"], name) == getattr(records[f"tidy{n}"], name)
-    assert desk.counter("duplicate_side_effects") == sum(record.duplicates for record in records.values())
-    assert desk.counter("recovery_ns") == sum(record.recovery_ns or 0 for record in records.values())
+            assert getattr(stored[f"muddled{n}"], name) == getattr(stored[f"tidy{n}"], name)
+    assert desk.counter("duplicate_side_effects") == sum(record.duplicates for record in stored.values())
+    assert desk.counter("recovery_ns") == sum(record.recovery_ns or 0 for record in stored.values())
     assert desk.counter("operation_attempts") == len(desk.history(records.ATTEMPTS))

@@ -40,7 +40,7 @@ APPLICATION = """
 def test_spans_join_the_applications_provider_and_name_their_run_and_call(provider, sidecar):
     run_id, spans = json.loads(output(start_python(APPLICATION)))
     names = [name for name, _ in spans]
-    orphan, inside, explicit, gated, refused, agent, run, outside = (attributes for _, attributes in spans)
+    orphan, inside, explicit, guarded, refused, agent, run, outside = (attributes for _, attributes in spans)
     assert names[2:7] == [
         "chat other-model",
         "chat gpt-4o",
@@ -48,11 +48,11 @@ def test_spans_join_the_applications_provider_and_name_their_run_and_call(provid
         "invoke_agent helper",
         "invoke_workflow traced",
     ]
-    assert {each["killcord.run.id"] for each in (orphan, inside, explicit, gated, refused, agent, run)} == {run_id}
+    assert {each["killcord.run.id"] for each in (orphan, inside, explicit, guarded, refused, agent, run)} == {run_id}
     assert outside == {}
-    assert inside["killcord.call.id"] == explicit["killcord.call.id"] != gated["killcord.call.id"]
+    assert inside["killcord.call.id"] == explicit["killcord.call.id"] != guarded["killcord.call.id"]
     assert "killcord.call.id" not in refused
-    assert (gated["gen_ai.usage.output_tokens"], gated["gen_ai.agent.name"]) == (20, "helper")
+    assert (guarded["gen_ai.usage.output_tokens"], guarded["gen_ai.agent.name"]) == (20, "helper")
 
     def stored():
         with killcord.connect(sidecar.data) as history:

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from killcord.exporters.forward_queue import Batch, ForwardQueue
+from killcord.exporters.forward_queue import ForwardBatch, ForwardQueue
 from killcord.exporters.history.files.store import LocalStore
 from killcord.storage import disk
 from killcord.storage.sqlite import Sqlite
@@ -30,7 +30,7 @@ def test_the_ledger_history_and_the_forwarding_queue_sync_fully(tmp_path, syncs)
         for pragma in ("PRAGMA fullfsync", "PRAGMA checkpoint_fullfsync"):
             assert db.transact(lambda tx, pragma=pragma: tx.row(pragma)) == (1,)
     LocalStore(tmp_path).write("file", b"rows")
-    ForwardQueue(tmp_path / "forward", 2**20).add(Batch.of([b"request"]))
+    ForwardQueue(tmp_path / "forward", 2**20).add(ForwardBatch.of([b"request"]))
     assert syncs == [fcntl.F_FULLFSYNC] * 4
 
 

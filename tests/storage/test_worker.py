@@ -6,12 +6,12 @@ import sys
 import psutil
 
 from killcord.storage import worker
-from killcord.storage.worker import Worker
+from killcord.storage.worker import WorkerProcess
 from tests.support import eventually
 
 
 def test_work_is_done_here_when_the_process_dies_and_then_in_a_new_one(monkeypatch):
-    helper = Worker()
+    helper = WorkerProcess()
     first = helper.call(os.getpid)
     os.kill(first, signal.SIGKILL)
     assert helper.call(os.getpid) == os.getpid() != first

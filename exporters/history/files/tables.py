@@ -69,7 +69,7 @@ TABLES = {
     table.name: table
     for table in (
         Table("spans"),
-        Table(budgets.CALLS, budgets.Call, "call_id"),
+        Table(budgets.CALLS, budgets.CallRecord, "call_id"),
         Table(budgets.RUNS, budgets.RunRecord, "run_id", ("state", ("running",))),
         Table(recovery.OPERATIONS, recovery.OperationRecord, "operation_id", ("state", ("unknown", "pending"))),
         Table(recovery.ATTEMPTS, recovery.AttemptRecord, "attempt_id"),

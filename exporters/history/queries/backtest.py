@@ -8,7 +8,7 @@ from killcord.budgets.backtest import replay
 from killcord.budgets.backtest.replay import PastRun
 from killcord.budgets.policy.dimensions import NANO
 from killcord.budgets.policy.model import Policy
-from killcord.budgets.records import Call
+from killcord.budgets.records import CallRecord
 from killcord.exporters.history.queries.rows import Connection, Row
 
 KILL_COLUMNS = (
@@ -90,7 +90,7 @@ def run(
 
 def _history(
     connection: Connection, runs: list[PastRun], progress: Callable[[int, int], None]
-) -> Iterator[tuple[int, PastRun, Call | None]]:
+) -> Iterator[tuple[int, PastRun, CallRecord | None]]:
     done, total = 0, sum(past.steps + 1 for past in runs)
     result = connection.execute(_EVENTS)
     while some := result.fetchmany(4096):
@@ -98,7 +98,7 @@ def _history(
             past = runs[place]
             if is_call:
                 labels = (agent, past.service, past.version, model, provider)
-                call = Call("", at, False, past.key, None, None, *labels, None, started, at, *usage)
+                call = CallRecord("", at, False, past.key, None, None, *labels, None, started, at, *usage)
                 call.outer_agents = outer
                 yield at, past, call
             else:

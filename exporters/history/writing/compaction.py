@@ -31,7 +31,7 @@ FILE_BYTES = 64 * 2**20
 _FEWEST, _MOST = 8, 64
 _GROWTH = 4
 _LARGE_ROWS = 10_000
-_TURN_SECONDS = 2
+_ROUND_SECONDS = 2
 _MERGE_SECONDS = 150
 _JUMP_SECONDS = 3600
 
@@ -51,7 +51,7 @@ class Compactor:
         """Work for a short while. Returns whether more is due."""
         self._retention = retention
         self._watch_clock()
-        end = time.monotonic() + _TURN_SECONDS
+        end = time.monotonic() + _ROUND_SECONDS
         stats = self._store.stats()
         self._sound = {path: stat for path, stat in self._sound.items() if stats.get(path) == stat}
         self._gaps = [gap for path in stats if path.endswith(DAMAGED) and (gap := parse(path[: -len(DAMAGED)]))]

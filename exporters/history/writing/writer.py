@@ -25,7 +25,7 @@ from killcord.storage.folder import FORMAT
 from killcord.storage.migrations import migrate
 from killcord.storage.queues.batches import SCHEMA, Batch, Batches
 from killcord.storage.queues.spool import Spool, Spooled
-from killcord.storage.worker import Worker
+from killcord.storage.worker import WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class HistoryWriter:
         self._prepared, self._preparing = False, threading.Lock()
         self._describe(data)
         self._spans, self._records = Batches(db, spool), Batches(db, records.Outbox())
-        self._flushing, self._worker = threading.Lock(), Worker()
+        self._flushing, self._worker = threading.Lock(), WorkerProcess()
         self._written_until = {self._spans: db.clock(), self._records: db.clock()}
 
         set_aside = Counter(

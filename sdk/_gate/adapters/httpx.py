@@ -45,7 +45,7 @@ def _send(http: Any, original: Callable[[Any, Any], Any], transport: Any, reques
             return original(transport, httpx_baggage.stripped(http, request))
     while True:
         outgoing = scope.client.drive(exchange.reserve())
-        with exchange.sending(exchange.hold.cord.blocking()):
+        with exchange.sending(exchange.reservation.interrupter.blocking()):
             response = original(transport, outgoing)
             if httpx_streams.is_stream(response):
                 return httpx_streams.relay(exchange, response, httpx_streams.SyncStream)
@@ -67,7 +67,7 @@ async def _asend(http: Any, original: Callable[[Any, Any], Awaitable[Any]], tran
             return await original(transport, httpx_baggage.stripped(http, request))
     while True:
         outgoing = await scope.client.adrive(exchange.reserve())
-        with exchange.sending(exchange.hold.cord.awaiting()):
+        with exchange.sending(exchange.reservation.interrupter.awaiting()):
             response = await original(transport, outgoing)
             if httpx_streams.is_stream(response):
                 return httpx_streams.relay(exchange, response, httpx_streams.AsyncStream)
@@ -80,9 +80,9 @@ async def _asend(http: Any, original: Callable[[Any, Any], Awaitable[Any]], tran
 
 
 def _choose_transport(http: Any, original: Callable[[Any, Any], Any], client: Any, url: Any) -> Any:
-    """A transport of someone else's, such as one over aiohttp, is gated from outside.
+    """A transport of someone else's, such as one over aiohttp, is guarded from outside.
 
-    One that wraps a stock transport, as a retrying one does, is left alone, so that each of its attempts is gated.
+    One that wraps a stock transport, as a retrying one does, is left alone, so that each of its attempts is guarded.
     """
     transport, stock = original(client, url), (http.HTTPTransport, http.AsyncHTTPTransport)
     if isinstance(transport, stock) or not context.current() or not table.api_at(url.path):

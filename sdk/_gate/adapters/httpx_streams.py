@@ -17,7 +17,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
-from killcord._client.threads import Worker
+from killcord._client.threads import BackgroundThread
 from killcord._gate.events import EventReader
 from killcord._gate.exchange import Exchange
 from killcord._runs import context
@@ -36,7 +36,7 @@ def _relayed(exchange: Exchange, response: Any) -> Iterator[bytes]:
     events, chunks = EventReader(exchange.model, exchange.reading), response.iter_bytes()
     try:
         while not exchange.reading.ended:
-            with exchange.hold.cord.blocking():
+            with exchange.reservation.interrupter.blocking():
                 chunk = next(chunks, None)
             if chunk is None:
                 break
@@ -55,7 +55,7 @@ async def _arelayed(exchange: Exchange, response: Any) -> AsyncGenerator[bytes, 
     events, chunks = EventReader(exchange.model, exchange.reading), response.aiter_bytes()
     try:
         while not exchange.reading.ended:
-            with exchange.hold.cord.awaiting():
+            with exchange.reservation.interrupter.awaiting():
                 chunk = await anext(chunks, None)
             if chunk is None:
                 break
@@ -100,11 +100,11 @@ class SyncStream(_Stream):
         super().__init__(exchange, response)
         self._source = _relayed(exchange, response)
         self._ahead: SimpleQueue[Item] | None = None
-        self._turn = threading.Lock()
+        self._reading_lock = threading.Lock()
 
     def __iter__(self) -> Iterator[bytes]:
         while True:
-            with self._turn:
+            with self._reading_lock:
                 item = self._ahead.get() if self._ahead else next(self._source, None)
                 self._last_read = time.monotonic()
             if isinstance(item, BaseException):
@@ -114,14 +114,14 @@ class SyncStream(_Stream):
             yield item
 
     def read_ahead(self) -> None:
-        if self._turn.acquire(blocking=False):
+        if self._reading_lock.acquire(blocking=False):
             try:
                 _unread.discard(self._key)
                 ahead: SimpleQueue[Item] = SimpleQueue()
                 threading.Thread(target=self._pump, args=[ahead], name="killcord-stream", daemon=True).start()
                 self._ahead = ahead
             finally:
-                self._turn.release()
+                self._reading_lock.release()
 
     def _pump(self, ahead: "SimpleQueue[Item]") -> None:
         try:
@@ -135,7 +135,7 @@ class SyncStream(_Stream):
     def close(self) -> None:
         self._closing()
         if self._ahead:
-            self._exchange.hold.cord.pull()
+            self._exchange.reservation.interrupter.interrupt()
         self._response.close()
 
 
@@ -194,7 +194,7 @@ def _read_idle_streams() -> None:
 
 
 _unread: set[weakref.ref[_Stream]] = set()
-_reader = Worker("streams", _read_idle_streams, lambda: _unread, 0.25)
+_reader = BackgroundThread("streams", _read_idle_streams, lambda: _unread, 0.25)
 os.register_at_fork(after_in_child=_unread.clear)
 
 

@@ -10,7 +10,7 @@ UNKNOWN_MAX_OUTPUT = 131_072
 
 
 class Tokenizer(NamedTuple):
-    density: float
+    ratio: float
     """Tokens for a text, over what OpenAI's tokenizers make of it."""
     digits_per_token: int
 

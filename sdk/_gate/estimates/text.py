@@ -65,4 +65,4 @@ def estimate_tokens(text: str, model: str | None = None) -> int:
         total += sum(weight * classes.count(sequence) for sequence, weight in weights.items())
     digits = len(data) - len(data.translate(None, string.digits.encode()))
     # No tokenizer makes more than one token of a byte.
-    return min(len(data) - 1, ceil(total * family.density + digits / family.digits_per_token))
+    return min(len(data) - 1, ceil(total * family.ratio + digits / family.digits_per_token))

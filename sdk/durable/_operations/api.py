@@ -57,10 +57,10 @@ class Options(Terms, total=False):
     remember: Duration | None
 
 
-def wire_terms(terms: Terms) -> recovery_api.Terms:
+def wire_terms(terms: Terms) -> recovery_api.AttemptTerms:
     given: dict[str, Any] = dict(terms)
-    return recovery_api.Terms(
-        **{name: seconds(given[name]) for name in recovery_api.Terms.model_fields if name in given}
+    return recovery_api.AttemptTerms(
+        **{name: seconds(given[name]) for name in recovery_api.AttemptTerms.model_fields if name in given}
     )
 
 

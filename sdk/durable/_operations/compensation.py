@@ -12,7 +12,7 @@ from killcord.durable._caller import Caller, is_async
 from killcord.durable._operations.api import ATTEMPTS, Terms, refuse_unknown, wire_terms
 from killcord.durable._operations.effects import Effect
 from killcord.durable._operations.lookups import FIRST_POLL, Operation, Recovery, Step, Unreadable
-from killcord.durable._stages.identity import Target
+from killcord.durable._stages.identity import Callee
 from killcord.durable._values.recording import read_back
 from killcord.durable.errors import Rejected
 from killcord.protocol import recovery_api
@@ -50,15 +50,15 @@ async def _unwind(caller: Caller, undo: Mapping[str, Undo]) -> list[str]:
     while original := (
         await caller.ask("/v1/operations/undo", recovery_api.AskUndo(**caller.place), recovery_api.ToUndo)
     ).original:
-        turn, how = original.turn, undo.get(original.name)
-        if turn.next == "stop":
-            raise Rejected(turn.refusal)
+        instruction, how = original.turn, undo.get(original.name)
+        if instruction.next == "stop":
+            raise Rejected(instruction.refusal)
         if how is None:
             raise Rejected(f"Compensation stops at operation {original.name!r}, for which no `Undo` was given.")
         params = _params(original, how)
-        subject = Operation(turn.id, original.name, original.key, params)
-        recovery = recoveries.setdefault(turn.id, Recovery(caller, subject, how.find))
-        if turn.receipt and turn.next == "done":
+        subject = Operation(instruction.id, original.name, original.key, params)
+        recovery = recoveries.setdefault(instruction.id, Recovery(caller, subject, how.find))
+        if instruction.receipt and instruction.next == "done":
             claim = recovery_api.Claim(
                 **caller.place,
                 attempt="first",
@@ -66,16 +66,16 @@ async def _unwind(caller: Caller, undo: Mapping[str, Undo]) -> list[str]:
                 key=original.key,
                 params=original.params,
                 terms=wire_terms(how.terms),
-                undoes=turn.id,
-                undoes_receipt=turn.receipt,
+                undoes=instruction.id,
+                undoes_receipt=instruction.receipt,
             )
             lookup, attempts = how.terms.get("lookup"), how.terms.get("attempts", ATTEMPTS)
             await Effect(caller, claim, params, how.perform, lookup, attempts).receipt()
-            undone.append(turn.receipt)
-        elif turn.next == "look" and (found := await recovery.look(turn)):
-            await recovery.report(turn, found)
+            undone.append(instruction.receipt)
+        elif instruction.next == "look" and (found := await recovery.look(instruction)):
+            await recovery.report(instruction, found)
         else:
-            await recovery.wait(max(turn.absent_in, FIRST_POLL) if turn.next == "look" else 1)
+            await recovery.wait(max(instruction.absent_in, FIRST_POLL) if instruction.next == "look" else 1)
     return undone
 
 
@@ -91,7 +91,7 @@ def _params(original: recovery_api.Original, how: Undo) -> Any:
         )
     # An error in mid-attempt leaves its outcome unknown, so functions that plainly read them are not begun.
     steps = filter(None, (how.perform, how.terms.get("lookup"), how.find if original.turn.next == "look" else None))
-    codes = (getattr(Target.of(step).function, "__code__", None) for step in steps)
+    codes = (getattr(Callee.of(step).function, "__code__", None) for step in steps)
     if any(code and "params" in code.co_names for code in codes):
         raise Rejected(why)
     return Unreadable(why)

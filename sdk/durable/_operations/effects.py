@@ -10,7 +10,15 @@ from killcord._gate.reservation import new_id
 from killcord._runs import context, tracing
 from killcord.durable import _failures
 from killcord.durable._caller import Caller, NeverStarted, replaying
-from killcord.durable._operations.lookups import BACKOFF, FIRST_POLL, Operation, Recovery, Step, as_receipt, at_turn
+from killcord.durable._operations.lookups import (
+    BACKOFF,
+    FIRST_POLL,
+    Operation,
+    Recovery,
+    Step,
+    as_instructed,
+    as_receipt,
+)
 from killcord.durable.errors import ApprovalRequired, Rejected, Retryable
 from killcord.errors import Halt
 from killcord.protocol import recovery_api
@@ -53,24 +61,26 @@ class Effect:
                 "plan": caller.plan,
             }
             claim, asked_at, resend = self.claim.model_copy(update=changes), time.monotonic(), False
-            turn = await caller.ask("/v1/operations/claim", claim, recovery_api.Turn)
-            caller.heed(turn)
-            if turn.next == "perform":
-                lease_ends = min(asked_at + claim.terms.lease, time.monotonic() + turn.lease_left)
-                turn, recovering = await self._attempt(claim, turn, lease_ends), True
-                if turn.next == "perform":
+            instruction = await caller.ask("/v1/operations/claim", claim, recovery_api.Instruction)
+            caller.heed(instruction)
+            if instruction.next == "perform":
+                lease_ends = min(asked_at + claim.terms.lease, time.monotonic() + instruction.lease_left)
+                instruction, recovering = await self._attempt(claim, instruction, lease_ends), True
+                if instruction.next == "perform":
                     await self._before_retry()
-            elif turn.next == "look":
-                resend, recovering = await self._recover(turn), True
-            elif turn.next == "ask" and time.monotonic() >= stop_asking:
-                message = f"Operation {claim.name!r} waits for an operator to run `killcord approve {turn.approval}`."
-                raise ApprovalRequired(message, turn.approval or "")
-            elif turn.next in ("ask", "wait"):
+            elif instruction.next == "look":
+                resend, recovering = await self._recover(instruction), True
+            elif instruction.next == "ask" and time.monotonic() >= stop_asking:
+                message = (
+                    f"Operation {claim.name!r} waits for an operator to run `killcord approve {instruction.approval}`."
+                )
+                raise ApprovalRequired(message, instruction.approval or "")
+            elif instruction.next in ("ask", "wait"):
                 await self._recovery.wait()
-            elif not turn.receipt:
-                raise Rejected(turn.refusal)
-            if turn.next == "done" and turn.receipt:
-                return turn.receipt
+            elif not instruction.receipt:
+                raise Rejected(instruction.refusal)
+            if instruction.next == "done" and instruction.receipt:
+                return instruction.receipt
 
     async def _may_retry(self) -> bool:
         """Decided, and charged, once after each failure."""
@@ -84,29 +94,29 @@ class Effect:
             raise self._error
         await self.caller.sleep(_failures.pause(BACKOFF, self._made, self._error))
 
-    async def _recover(self, turn: recovery_api.Turn) -> bool:
+    async def _recover(self, instruction: recovery_api.Instruction) -> bool:
         """Returns whether to send again though the outcome is still unknown, since the system will not repeat it."""
         recovery = self._recovery
         found: str | bool = False
-        if self.lookup or not (turn.may_resend and await self._may_retry()):
-            found = await recovery.look(turn, self._error)
+        if self.lookup or not (instruction.may_resend and await self._may_retry()):
+            found = await recovery.look(instruction, self._error)
         if found:
             retrying = found is True and await self._may_retry()
-            if (await recovery.report(turn, found, retrying=retrying)).next == "perform":
+            if (await recovery.report(instruction, found, retrying=retrying)).next == "perform":
                 await self._before_retry()
-        elif turn.may_resend and await self._may_retry():
+        elif instruction.may_resend and await self._may_retry():
             await self._before_retry()
             return True
         else:
-            await recovery.wait(max(turn.absent_in, FIRST_POLL))
+            await recovery.wait(max(instruction.absent_in, FIRST_POLL))
         return False
 
     async def _attempt(
-        self, claim: recovery_api.Claim, turn: recovery_api.Turn, lease_ends: float
-    ) -> recovery_api.Turn:
+        self, claim: recovery_api.Claim, instruction: recovery_api.Instruction, lease_ends: float
+    ) -> recovery_api.Instruction:
         self._made, self._may_try = self._made + 1, None
-        subject = at_turn(self._subject, turn, lease_ends)
-        span = self._start_span(claim, turn)
+        subject = as_instructed(self._subject, instruction, lease_ends)
+        span = self._start_span(claim, instruction)
         try:
             with trace.use_span(span, record_exception=False, set_status_on_exception=False):
                 outcome, receipt, error = await self._send(subject)
@@ -116,14 +126,14 @@ class Effect:
                 tracing.fail(span, type(error).__name__)
             finish = recovery_api.Finish(
                 **self.caller.place,
-                id=turn.id,
+                id=instruction.id,
                 attempt=claim.attempt,
                 outcome=outcome,
                 receipt=receipt,
                 error=_failures.describe(error) if error else None,
                 span_id=tracing.span_id(span),
             )
-            after = await self.caller.ask("/v1/operations/finish", finish, recovery_api.Turn)
+            after = await self.caller.ask("/v1/operations/finish", finish, recovery_api.Instruction)
         finally:
             span.end()
         self._error = error
@@ -154,9 +164,9 @@ class Effect:
             # Not even a 400 or a refused connection proves anything: it may come from a second request.
             return "unknown", None, error
 
-    def _start_span(self, claim: recovery_api.Claim, turn: recovery_api.Turn) -> trace.Span:
+    def _start_span(self, claim: recovery_api.Claim, instruction: recovery_api.Instruction) -> trace.Span:
         attributes = {
-            "killcord.operation.id": turn.id,
+            "killcord.operation.id": instruction.id,
             "killcord.operation.name": claim.name,
             "killcord.operation.outcome": "unknown",
             "killcord.operation.compensates": claim.undoes,

@@ -56,9 +56,9 @@ class Operation:
 Step = Callable[[Operation], Any]
 
 
-def at_turn(subject: Operation, turn: recovery_api.Turn, lease_ends: float) -> Operation:
+def as_instructed(subject: Operation, instruction: recovery_api.Instruction, lease_ends: float) -> Operation:
     """`dataclasses.replace` would read the parameters."""
-    changes: dict[str, Any] = {"id": turn.id, "generation": turn.generation, "_lease_ends": lease_ends}
+    changes: dict[str, Any] = {"id": instruction.id, "generation": instruction.generation, "_lease_ends": lease_ends}
     return Operation(**vars(subject) | changes)
 
 
@@ -83,32 +83,38 @@ class Recovery:
         self._polls += 1
         await self.caller.sleep(min(_failures.pause(FIRST_POLL, self._polls), _LONGEST_POLL, longest))
 
-    async def look(self, turn: recovery_api.Turn, why: BaseException | None = None) -> str | bool:
+    async def look(self, instruction: recovery_api.Instruction, why: BaseException | None = None) -> str | bool:
         """The receipt if the effect is found. Otherwise whether its absence is established."""
         if self.lookup is None:
-            raise self.unknown(turn, "it has no lookup") from why
-        subject = at_turn(self.subject, turn, time.monotonic() + 30)
+            raise self.unknown(instruction, "it has no lookup") from why
+        subject = as_instructed(self.subject, instruction, time.monotonic() + 30)
         try:
-            return as_receipt(await self.caller.call(self.lookup, subject)) or turn.absent_in <= 0
+            return as_receipt(await self.caller.call(self.lookup, subject)) or instruction.absent_in <= 0
         except Exception as error:
             self._failed_lookups += 1
             if self._failed_lookups >= _LOOKUP_TRIES or not _failures.is_mechanical(error):
-                raise self.unknown(turn, f"its lookup failed ({_failures.describe(error)})") from error
+                raise self.unknown(instruction, f"its lookup failed ({_failures.describe(error)})") from error
             await self.caller.sleep(_failures.pause(BACKOFF, self._failed_lookups, error))
             return False
 
-    async def report(self, turn: recovery_api.Turn, found: str | bool, *, retrying: bool = False) -> recovery_api.Turn:
+    async def report(
+        self, instruction: recovery_api.Instruction, found: str | bool, *, retrying: bool = False
+    ) -> recovery_api.Instruction:
         receipt = found if isinstance(found, str) else None
         request = recovery_api.LookedUp(
-            **self.caller.place, id=turn.id, generation=turn.generation, receipt=receipt, retrying=retrying
+            **self.caller.place,
+            id=instruction.id,
+            generation=instruction.generation,
+            receipt=receipt,
+            retrying=retrying,
         )
-        after = await self.caller.ask("/v1/operations/lookup", request, recovery_api.Turn)
+        after = await self.caller.ask("/v1/operations/lookup", request, recovery_api.Instruction)
         self.caller.heed(after)
         return after
 
-    def unknown(self, turn: recovery_api.Turn, why: str) -> OutcomeUnknown:
+    def unknown(self, instruction: recovery_api.Instruction, why: str) -> OutcomeUnknown:
         return OutcomeUnknown(
             f"Operation {self.subject.name!r} with key {self.subject.key!r} may have happened, and {why}. Look in the "
-            f"outside system, then run `killcord settle {turn.id}` with --receipt ID or --not-done.",
-            turn.id,
+            f"outside system, then run `killcord settle {instruction.id}` with --receipt ID or --not-done.",
+            instruction.id,
         )

@@ -9,7 +9,7 @@ from killcord._runs import context
 from killcord.durable._caller import Caller, is_async
 from killcord.durable._stages.definition import Definition, Degrade
 from killcord.durable._stages.stage_run import StageRun
-from killcord.durable._stages.validators import Gate
+from killcord.durable._stages.validators import Validator
 from killcord.durable._values.encoding import Duration, seconds
 from killcord.protocol import recovery_api
 
@@ -32,8 +32,8 @@ def stage(
     name: str | None = None,
     *,
     schema: Any = None,
-    check: Gate | None = None,
-    judge: Gate | None = None,
+    check: Validator | None = None,
+    judge: Validator | None = None,
     agent: str | None = None,
     attempts: int = 3,
     backoff: Duration = 0.5,

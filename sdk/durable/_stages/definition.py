@@ -10,8 +10,8 @@ from typing import Any, Literal, get_type_hints
 
 from pydantic import TypeAdapter
 
-from killcord.durable._stages.identity import Identity, Target
-from killcord.durable._stages.validators import Gate, Gates
+from killcord.durable._stages.identity import Callee, Identity
+from killcord.durable._stages.validators import Validator, Validators
 from killcord.errors import KillcordError
 
 Degrade = Literal["gap", "last_good"] | Callable[..., Any]
@@ -58,8 +58,8 @@ class Definition:
     name: str | None
     """If it was given one."""
     schema: Any
-    check: Gate | None
-    judge: Gate | None
+    check: Validator | None
+    judge: Validator | None
     agent: str | None
     attempts: int
     backoff: float
@@ -68,8 +68,8 @@ class Definition:
     omit: frozenset[str]
 
     @cached_property
-    def target(self) -> Target:
-        return Target.of(self.function)
+    def target(self) -> Callee:
+        return Callee.of(self.function)
 
     @property
     def former_name(self) -> str | None:
@@ -85,8 +85,10 @@ class Definition:
         return inspect.signature(self.function)
 
     @cached_property
-    def gates(self) -> Gates:
-        return Gates(TypeAdapter(self.hint("return") if self.schema is None else self.schema), self.check, self.judge)
+    def validators(self) -> Validators:
+        return Validators(
+            TypeAdapter(self.hint("return") if self.schema is None else self.schema), self.check, self.judge
+        )
 
     def hint(self, name: str) -> Any:
         """One annotation, so that another that names a type for checkers only does no harm."""

@@ -29,7 +29,7 @@ _lock = Lock()
 
 
 @dataclass(frozen=True)
-class Target:
+class Callee:
     """A callable, taken apart."""
 
     function: Any
@@ -40,7 +40,7 @@ class Target:
     wrappers: list[FunctionType]
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Target":
+    def of(cls, function: Callable[..., Any]) -> "Callee":
         inner: Any = function
         instance, bound, wrappers = None, dict[str, Any](), list[FunctionType]()
         while True:
@@ -69,7 +69,7 @@ class Target:
 
 class Identity:
     def __init__(
-        self, target: Target, name: str | None, arguments: Mapping[str, Any], omit: Set[str], options: Mapping[str, Any]
+        self, target: Callee, name: str | None, arguments: Mapping[str, Any], omit: Set[str], options: Mapping[str, Any]
     ) -> None:
         """`name` is the one that the stage was given, if any."""
         function, method = target.function, target.name.rpartition(".")[2]
@@ -150,7 +150,7 @@ def key_text(key: object, stage: str) -> str:
     return text
 
 
-def _own_values(target: Target) -> dict[str, Any]:
+def _own_values(target: Callee) -> dict[str, Any]:
     """What a callable carries with it. A default is one way to capture a variable: `lambda text, to=to: ...`."""
     function, values = target.function, dict[str, Any]()
     if isinstance(function, FunctionType):
@@ -163,7 +163,7 @@ def _own_values(target: Target) -> dict[str, Any]:
     return values | target.bound
 
 
-def _owner(target: Target, receiver: object) -> type | None:
+def _owner(target: Callee, receiver: object) -> type | None:
     """The class that a method is called on, which may have inherited it."""
     kind, written_in = receiver if isinstance(receiver, type) else type(receiver), target.name.split(".")[-2:-1]
     return kind if any([base.__name__] == written_in for base in kind.__mro__) else None

@@ -30,7 +30,7 @@ class StageRun:
     def __init__(
         self, caller: Caller, stage: Definition, args: tuple[Any, ...], kwargs: dict[str, Any], replan: str | None
     ) -> None:
-        self._caller, self._stage, self._gates = caller, stage, stage.gates
+        self._caller, self._stage, self._validators = caller, stage, stage.validators
         self._args, self._kwargs = args, kwargs
         self._input = _bind(stage, args, kwargs, replan)
         self._identity = stage.identity(self._input)
@@ -65,7 +65,7 @@ class StageRun:
             reply = await self._checkpoint()
         if reply.degraded_to == "gap":
             return Gap(self._name, safe_text(json.loads(reply.result or '""')))
-        return self._gates.schema.validate_json(reply.result or "null")
+        return self._validators.schema.validate_json(reply.result or "null")
 
     async def _checkpoint(self) -> recovery_api.Checkpoint:
         caller = self._caller
@@ -106,7 +106,7 @@ class StageRun:
             try:
                 with context.marked(stage=self._name, rework=number > 1):
                     output = await caller.call_as(stage.agent, partial(stage.function, *self._args, **self._kwargs))
-                    return await self._gates.admit(caller, output)
+                    return await self._validators.admit(caller, output)
             except Exception as error:
                 failure = self._note(error, output)
             finally:
@@ -133,7 +133,7 @@ class StageRun:
         elif isinstance(error, KillcordError) and not isinstance(error, Rejected | Retryable):
             raise error
         elif isinstance(error, Invalid | ValidationError | json.JSONDecodeError):
-            kind, gate = "validation", error.gate if isinstance(error, Invalid) else "schema"
+            kind, gate = "validation", error.validator if isinstance(error, Invalid) else "schema"
         elif _failures.is_mechanical(error):
             kind = "mechanical"
         text = str(error) if isinstance(error, Invalid) else _failures.describe(error)
@@ -162,7 +162,7 @@ class StageRun:
                 output = await self._caller.call(how, *self._args, **self._kwargs)
             token = current_attempt.set(Attempt(len(self._failures) + 1, self._input))
             try:
-                text = await replace(self._gates, judge=None).admit(self._caller, output)
+                text = await replace(self._validators, judge=None).admit(self._caller, output)
             finally:
                 current_attempt.reset(token)
         except Exception as error:

@@ -13,32 +13,32 @@ from killcord.durable._values import fidelity
 from killcord.durable._values.encoding import as_text, within_limit
 from killcord.protocol.redaction import safe_text
 
-Gate = Callable[[Any], Any]
+Validator = Callable[[Any], Any]
 """Passes a result by returning None or True. Fails it by returning False or the reason, or by a failed `assert`."""
-GateName = Literal["schema", "check", "judge"]
+ValidatorName = Literal["schema", "check", "judge"]
 _OF_SHAPE = ("missing", "extra_forbidden")
 
 
 class Invalid(Exception):
-    def __init__(self, gate: GateName, problem: str) -> None:
+    def __init__(self, validator: ValidatorName, problem: str) -> None:
         super().__init__(safe_text(problem))
-        self.gate = gate
+        self.validator = validator
         self.feedback = as_text(problem)
         """For the next attempt only. It is not stored, so it is not redacted."""
 
 
 @dataclass(frozen=True)
-class Gates:
+class Validators:
     schema: TypeAdapter[Any]
-    check: Gate | None = None
-    judge: Gate | None = None
+    check: Validator | None = None
+    judge: Validator | None = None
 
     async def admit(self, caller: Caller, output: object) -> str:
         """The output as the JSON to checkpoint, or `Invalid`."""
         text = self.encode(output)
-        gates: dict[GateName, Gate | None] = {"check": self.check, "judge": self.judge}
-        for name, gate in gates.items():
-            if gate and (problem := await _problem(caller, name, gate, self.schema.validate_json(text))):
+        validators: dict[ValidatorName, Validator | None] = {"check": self.check, "judge": self.judge}
+        for name, validator in validators.items():
+            if validator and (problem := await _problem(caller, name, validator, self.schema.validate_json(text))):
                 raise Invalid(name, problem)
         return text
 
@@ -83,9 +83,9 @@ class Gates:
             raise
 
 
-async def _problem(caller: Caller, name: GateName, gate: Gate, result: Any) -> str | None:
+async def _problem(caller: Caller, name: ValidatorName, validator: Validator, result: Any) -> str | None:
     try:
-        verdict = await caller.call(gate, result)
+        verdict = await caller.call(validator, result)
     except (AssertionError, ValueError) as error:
         verdict = str(error) or False
     if verdict is None or verdict is True:

@@ -18,8 +18,8 @@ from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption,
 from killcord.sidecar.cli.output import show
 
 if TYPE_CHECKING:
-    from killcord.sidecar.cli.importing.job import Import, Tally
-    from killcord.sidecar.cli.importing.targets import Destination
+    from killcord.sidecar.cli.importing.job import Import, ImportCounts
+    from killcord.sidecar.cli.importing.targets import Target
 from killcord.storage.folder import drops_content
 
 app = typer.Typer()
@@ -70,10 +70,10 @@ def _files(path: Path, data: Path) -> Iterator[Path]:
     yield from shown
 
 
-def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Destination, str, bool]:
+def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Target, str, bool]:
     """With its name, and whether the data folder's history is its own."""
     from killcord.exporters.history.files.store import POINTER
-    from killcord.sidecar.cli.importing.targets import InProcess, Running
+    from killcord.sidecar.cli.importing.targets import InProcessTarget, RunningTarget
     from killcord.sidecar.cli.operator import Operator, is_served
     from killcord.sidecar.settings import Settings
 
@@ -81,13 +81,13 @@ def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Dest
         operator = Operator(data, url)
         if policy:
             raise CommandError(f"The sidecar at {operator.url} has its own policy. Leave --policy out.")
-        return Running(operator), f"the sidecar at {operator.url}", operator.serves_folder()
+        return RunningTarget(operator), f"the sidecar at {operator.url}", operator.serves_folder()
     if policy is None and (usual := os.environ.get("KILLCORD_POLICY")):
         policy = Path(usual)
     location = None if (data / POINTER).exists() else os.environ.get("KILLCORD_HISTORY")
     settings = Settings(data, policy, history=location, ledger=os.environ.get("KILLCORD_LEDGER"))
     try:
-        return InProcess(settings), str(data), True
+        return InProcessTarget(settings), str(data), True
     except ValueError as error:
         raise CommandError(str(error)) from error
 
@@ -110,7 +110,7 @@ def _open(file: Path) -> BinaryIO:
     return sys.stdin.buffer if file == _STDIN else file.open("rb")
 
 
-def _report(tallies: list[Tally], where: str, format: Format) -> None:
+def _report(tallies: list[ImportCounts], where: str, format: Format) -> None:
     columns = [field.name for field in fields(tallies[0])]
     if format is not Format.TABLE:
         return show(columns, map(astuple, tallies), format)

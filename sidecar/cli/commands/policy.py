@@ -48,11 +48,11 @@ def check(
 ) -> None:
     """Check a policy, and say which limits a run would get."""
     from killcord.budgets.backtest import explain
-    from killcord.budgets.ledger.accounts import Run
+    from killcord.budgets.ledger.accounts import StoredRun
     from killcord.budgets.policy.file import load_policy
 
     loaded = load_policy(file)
-    run = Run("", 0, 0, 0, name, service, version, parse_tags(tag))
+    run = StoredRun("", 0, 0, 0, name, service, version, parse_tags(tag))
     budgets, prices, limits = explain.budgets(loaded), explain.prices(loaded), explain.limits(loaded, run, agent)
     if format is Format.JSON:
         return show_record({"budgets": budgets, "prices": prices, "limits": limits})

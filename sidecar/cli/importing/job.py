@@ -15,7 +15,7 @@ from killcord.collector.otlp.errors import Malformed
 from killcord.collector.otlp.file_formats import Fault
 from killcord.sidecar.cli.common import warn
 from killcord.sidecar.cli.importing import signals
-from killcord.sidecar.cli.importing.targets import Destination
+from killcord.sidecar.cli.importing.targets import Target
 from killcord.storage.queues.batches import chunks
 
 BATCH_BYTES = 16 << 20
@@ -32,7 +32,7 @@ WHERE started_ns BETWEEN ? AND ? AND trace_id IN (SELECT DISTINCT lower(hex(trac
 
 
 @dataclass
-class Tally:
+class ImportCounts:
     """What became of one file."""
 
     file: str
@@ -44,14 +44,14 @@ class Tally:
 
 
 class _Part(NamedTuple):
-    tally: Tally
+    tally: ImportCounts
     place: str
     request: Any
     """Decoded."""
 
 
 class _Piece(NamedTuple):
-    tally: Tally
+    tally: ImportCounts
     place: str
     request: bytes
     spans: int
@@ -60,8 +60,8 @@ class _Piece(NamedTuple):
 class Import:
     """A ledger knows a resent span only for a while, so `history`, if it can be read, is asked as well."""
 
-    def __init__(self, destination: Destination, history: DuckDBPyConnection | None, *, drop_content: bool) -> None:
-        self.tallies: list[Tally] = []
+    def __init__(self, destination: Target, history: DuckDBPyConnection | None, *, drop_content: bool) -> None:
+        self.tallies: list[ImportCounts] = []
         self._destination, self._history, self._drop_content = destination, history, drop_content
         self._batch: list[_Part] = []
         self._batch_bytes = 0
@@ -69,7 +69,7 @@ class Import:
         self._metric_requests = 0
 
     def add(self, name: str, open_file: Callable[[], BinaryIO], advance: Callable[[int], None]) -> None:
-        self.tallies.append(tally := Tally(name))
+        self.tallies.append(tally := ImportCounts(name))
         try:
             file = open_file()
         except OSError as error:
@@ -105,7 +105,7 @@ class Import:
                 except Malformed as error:
                     self._fault(self.tallies[position], place, str(error))
 
-    def _take(self, tally: Tally, place: str, content: signals.Content) -> None:
+    def _take(self, tally: ImportCounts, place: str, content: signals.Content) -> None:
         tally.ignored += content.ignored
         if content.metrics:
             pickle.dump((len(self.tallies) - 1, place, content.metrics, content.token_points), self._metrics)
@@ -163,7 +163,7 @@ class Import:
             tally.spans += spans - refused
             self._fault(tally, place, why.replace("1 spans were", "1 span was") if refused == 1 else why)
 
-    def _fault(self, tally: Tally, place: str, cause: str) -> None:
+    def _fault(self, tally: ImportCounts, place: str, cause: str) -> None:
         tally.faults += 1
         if tally.faults <= FAULTS_NAMED:
             warn(": ".join(filter(None, (tally.file, place, cause.rstrip(".")))) + ".")

@@ -23,7 +23,7 @@ _PASSING = (429, 502, 503, 504)
 _LAG = re.compile(r"^killcord_history_lag_seconds (\S+)$", re.MULTILINE)
 
 
-class Destination(Protocol):
+class Target(Protocol):
     def send(self, path: str, request: bytes) -> tuple[int, str]:
         """How many spans were refused, and why. Raises `Malformed` if the whole request is."""
 
@@ -31,7 +31,7 @@ class Destination(Protocol):
         """Return once history has what was sent."""
 
 
-class Running:
+class RunningTarget:
     def __init__(self, operator: Operator, patience: float = PATIENCE_SECONDS) -> None:
         self._operator, self._patience = operator, patience
         self._last_sent: float | None = None
@@ -76,14 +76,14 @@ class Running:
             time.sleep(0.2)
 
 
-class InProcess:
+class InProcessTarget:
     """It listens on no port and does no housekeeping, as the folder's usual policy and retention are not known here."""
 
     def __init__(self, settings: Settings) -> None:
-        from killcord.sidecar.assembly import Sidecar
+        from killcord.sidecar.assembly import Assembly
 
         self._umask = os.umask(0o077)
-        self._sidecar, self._runner = Sidecar(settings), asyncio.Runner()
+        self._sidecar, self._runner = Assembly(settings), asyncio.Runner()
         self._signals = {signal.path: signal for signal in self._sidecar.receiver.signals}
         self._unflushed = 0
 

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import killcord
-from killcord.budgets.records import Call, RunRecord
+from killcord.budgets.records import CallRecord, RunRecord
 from killcord.collector.otlp.span_table import span_table
 from killcord.exporters.history.files.parts import readable
 from killcord.exporters.history.files.tables import TABLES
@@ -78,7 +78,7 @@ def record(kind, id, received_ns=NOW, **fields):
 
 
 def call(id, received_ns=NOW, **fields):
-    return record(Call, id, received_ns, **fields)
+    return record(CallRecord, id, received_ns, **fields)
 
 
 def run(id, received_ns=NOW, **fields):

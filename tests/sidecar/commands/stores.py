@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from killcord import connect
 from killcord.budgets.policy.file import parse_policy
-from killcord.sidecar.assembly import Sidecar
+from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.background import expiry
 from killcord.sidecar.cli import main
 from killcord.sidecar.settings import Settings
@@ -73,7 +73,7 @@ class Recorder:
 @contextmanager
 def recording(data, clock=None, policy=None, **settings):
     """History has it all when the block ends."""
-    sidecar = Sidecar(Settings(data, policy, **settings), clock)
+    sidecar = Assembly(Settings(data, policy, **settings), clock)
     try:
         with asyncio.Runner() as runner:
             yield Recorder(sidecar, runner)

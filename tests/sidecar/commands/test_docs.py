@@ -35,7 +35,7 @@ def test_the_page_has_every_command_and_no_option_that_does_not_exist():
 def test_help_loads_nothing_heavy():
     done = run([executable, "-X", "importtime", "-m", "killcord.sidecar", "--help"], capture_output=True, text=True)
     loaded = set(re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE))
-    assert "typer" in loaded and not loaded & {"duckdb", "pyarrow", "fastapi", "requests", "yaml", "killcord.wire"}
+    assert "typer" in loaded and not loaded & {"duckdb", "pyarrow", "fastapi", "httpx2", "yaml", "killcord.protocol"}
 
 
 def test_the_examples_run(data):
