@@ -4,6 +4,7 @@ Names load on first use, so that importing killcord costs an agent almost nothin
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -46,5 +47,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'killcord' has no attribute {name!r}")
+        if name == "connect" and not find_spec("killcord.exporters"):
+            raise import_module("killcord.errors").needs_whole_product("killcord.connect")
         value = globals()[name] = getattr(import_module(f"killcord.{_HOMES[name]}"), name)
         return value

@@ -63,6 +63,13 @@ class Halt(BaseException):
         self.error = error
 
 
+def needs_whole_product(what: str) -> ImportError:
+    return ImportError(
+        f"{what} needs the whole of killcord, and only killcord-sdk is installed. "
+        "Run `pip uninstall killcord-sdk`, then `pip install .` in killcord's folder."
+    )
+
+
 def unretryable(error: KillcordError) -> KillcordError:
     """The same error, as one of the loaded model clients' own too. They retry and rewrap every other kind."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in _CLIENT_ERRORS.items())

@@ -36,7 +36,7 @@ class Bench:
         migrate(db, archive.SCHEMA, budgets_schema.SCHEMA, collector_schema.SCHEMA)
         self.db, self.ledger, self.registry = db, Ledger(), CollectorRegistry()
         self.ingest = Ingest(db, self.ledger, Spool(), self.registry)
-        self.receiver = Receiver(db, self.ledger, self.ingest, self.registry)
+        self.receiver = Receiver(self.ingest, self.registry)
 
     def policy(self, text):
         self.ledger.policy = parse_policy(text)

@@ -1,29 +1,24 @@
-"""Requests to the sidecar, sync and async, which ride out a restart.
-
-Logic that both sync and async callers need is written once, as a `Flow`: a generator that yields each `Ask` and is
-sent the reply, or has the error raised at the `yield`. `Client.drive` and `Client.adrive` run one.
-"""
+"""Requests to the sidecar, which ride out a restart."""
 
 import math
 import os
 import time
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any
 from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
 from killcord._client.connections import Connections, HttpResponse
+from killcord._client.mode import SYNC, Mode, run_sync
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
+from killcord.protocol import statuses
 from killcord.protocol.budget_api import Problem, RunStatus
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 DEFAULT_PATIENCE = 10.0
-_PASSING_TROUBLE = {429, 502, 503, 504}
-
-T = TypeVar("T")
-R = TypeVar("R", bound=BaseModel)
+TICKET_VARIABLE = "KILLCORD_RUN"
+"""Names, in a child's environment, the run that started it."""
 
 
 @dataclass(slots=True)
@@ -38,9 +33,6 @@ class Ask:
     """For one try."""
     deadline: float = math.inf
     """When to give up whatever the patience, by `time.monotonic`."""
-
-
-Flow: TypeAlias = Generator[Ask, Any, T]
 
 
 def ask_status(run_id: str, **options: Any) -> Ask:
@@ -66,61 +58,17 @@ class Client:
             raise ValueError("the token has characters that cannot go in a header")
         self._connections = Connections(self.url, {"Authorization": f"Bearer {token}"} if token else {})
 
-    def post(self, path: str, body: BaseModel, reply: type[R], *, patience: float | None = None) -> R:
-        return cast(R, self.send(Ask(path, body, reply, patience)))
-
-    def get(self, path: str, reply: type[R], *, patience: float | None = None) -> R:
-        return cast(R, self.send(Ask(path, None, reply, patience)))
-
-    async def apost(self, path: str, body: BaseModel, reply: type[R], *, patience: float | None = None) -> R:
-        return cast(R, await self.asend(Ask(path, body, reply, patience)))
-
-    async def aget(self, path: str, reply: type[R], *, patience: float | None = None) -> R:
-        return cast(R, await self.asend(Ask(path, None, reply, patience)))
+    async def ask(self, mode: Mode, ask: Ask) -> Any:
+        request, began, cause = self._encode(ask), time.monotonic(), None
+        exchange = self._connections.exchange if mode is SYNC else self._connections.aexchange
+        while True:
+            try:
+                return self._decode(ask, await mode.result(exchange(request, _timeout(ask))))
+            except (OSError, _TryAgain) as error:
+                await mode.sleep(self._pause(ask, began, cause := _cause(cause, error)))
 
     def send(self, ask: Ask) -> Any:
-        request, began, cause = self._encode(ask), time.monotonic(), None
-        while True:
-            try:
-                return self._decode(ask, self._connections.exchange(request, _timeout(ask)))
-            except (OSError, _TryAgain) as error:
-                time.sleep(self._pause(ask, began, cause := _cause(cause, error)))
-
-    async def asend(self, ask: Ask) -> Any:
-        import anyio
-
-        request, began, cause = self._encode(ask), time.monotonic(), None
-        while True:
-            try:
-                return self._decode(ask, await self._connections.aexchange(request, _timeout(ask)))
-            except (OSError, _TryAgain) as error:
-                await anyio.sleep(self._pause(ask, began, cause := _cause(cause, error)))
-
-    def drive(self, flow: Flow[T]) -> T:
-        try:
-            ask = next(flow)
-            while True:
-                try:
-                    reply = self.send(ask)
-                except BaseException as error:
-                    ask = flow.throw(error)
-                else:
-                    ask = flow.send(reply)
-        except StopIteration as end:
-            return cast(T, end.value)
-
-    async def adrive(self, flow: Flow[T]) -> T:
-        try:
-            ask = next(flow)
-            while True:
-                try:
-                    reply = await self.asend(ask)
-                except BaseException as error:
-                    ask = flow.throw(error)
-                else:
-                    ask = flow.send(reply)
-        except StopIteration as end:
-            return cast(T, end.value)
+        return run_sync(self.ask(SYNC, ask))
 
     def close(self) -> None:
         """Close the idle connections. The client can still be used."""
@@ -132,7 +80,7 @@ class Client:
         return self._connections.request(ask.path, ask.body, "application/x-protobuf")
 
     def _decode(self, ask: Ask, answer: HttpResponse) -> Any:
-        if answer.status in _PASSING_TROUBLE:
+        if answer.status in statuses.UNAVAILABLE:
             said = _message(ask, answer)
             raise _SidecarTrouble(said) if said else _TryAgain(f"it answered {answer.status}")
         try:
@@ -170,15 +118,7 @@ def _message(ask: Ask, answer: HttpResponse) -> str:
     try:
         return Problem.model_validate_json(answer.body).message
     except ValidationError:
-        if not isinstance(ask.body, bytes):
-            return ""
-    from google.protobuf.message import DecodeError
-    from google.rpc.status_pb2 import Status
-
-    try:
-        return str(Status.FromString(bytes(answer.body)).message)
-    except DecodeError:
-        return ""
+        return statuses.otlp_message(bytes(answer.body)) if isinstance(ask.body, bytes) else ""
 
 
 def _cause(earlier: Exception | None, latest: Exception) -> Exception:

@@ -1,21 +1,20 @@
 """`killcord.call`: guarding one model call that the gate cannot see."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
 
 from opentelemetry import trace
 
-from killcord._client.client import Flow
-from killcord._gate import interruption
+from killcord._client.mode import ASYNC, SYNC, Mode, run_sync
 from killcord._gate.estimates.models import max_output_tokens as model_maximum
 from killcord._gate.estimates.text import estimate_tokens
 from killcord._gate.reservation import Reservation
-from killcord._patches import install
+from killcord._patches import FOR_EXPLICIT_CALLS, install
 from killcord._runs import context
 from killcord.protocol.budget_api import Settle, TokenUsage
-from killcord.protocol.fingerprints import fingerprint
+from killcord.protocol.ids import fingerprint
 
 
 class Call:
@@ -77,57 +76,48 @@ class Call:
         self._outcome = {"answered": False}
 
     def __enter__(self) -> Self:
-        reservation = self._prepare()
-        reservation.scope.client.drive(reservation.reserve())
-        self._inside.enter_context(self._guard(reservation.interrupter.blocking))
-        return self
+        return run_sync(self._enter(SYNC))
 
     async def __aenter__(self) -> Self:
-        reservation = self._prepare()
-        await reservation.scope.client.adrive(reservation.reserve())
-        self._inside.enter_context(self._guard(reservation.interrupter.awaiting))
-        return self
+        return await self._enter(ASYNC)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
-        self._reservation.scope.client.drive(self._finish(kind, error, tb))
+        run_sync(self.__aexit__(kind, error, tb))
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
     ) -> None:
-        await self._reservation.scope.client.adrive(self._finish(kind, error, tb))
+        try:
+            self._inside.__exit__(kind, error, tb)
+            if error is None or isinstance(error, Exception):
+                await self._reservation.settle(kind.__name__ if kind else None, **self._outcome)
+        finally:
+            self._reservation.abandon(**self._outcome)
 
-    def _prepare(self) -> Reservation:
+    async def _enter(self, mode: Mode) -> Self:
         install()
-        interruption.cover_standard_library()
+        install(FOR_EXPLICIT_CALLS)
         self._outcome = {}
-        self._reservation = Reservation(context.require("killcord.call"), "chat", **self._worst_case)
-        return self._reservation
+        self._reservation = Reservation(mode, context.require("killcord.call"), "chat", **self._worst_case)
+        await self._reservation.reserve()
+        self._inside.enter_context(self._guard())
+        return self
 
     @contextmanager
-    def _guard(self, interruptible: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    def _guard(self) -> Iterator[None]:
         reservation = self._reservation
         began = False
         try:
             with (
                 context.entered(reservation.scope),
                 context.guarded(reservation.call_id, trace.set_span_in_context(reservation.span)),
-                interruptible(),
+                reservation.interruptible(),
             ):
                 began = True
                 yield
         finally:
             if not began:
                 reservation.abandon(answered=False)
-
-    def _finish(
-        self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
-    ) -> Flow[None]:
-        try:
-            self._inside.__exit__(kind, error, tb)
-            if error is None or isinstance(error, Exception):
-                yield from self._reservation.settle(kind.__name__ if kind else None, **self._outcome)
-        finally:
-            self._reservation.abandon(**self._outcome)
 
 
 def call(

@@ -1,11 +1,10 @@
 """One model request's way through the gate, with no I/O of its own, for the sync and the async transport alike."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from killcord._client.client import Flow
-from killcord._gate.adapters import httpx_baggage
+from killcord._client.mode import Mode
 from killcord._gate.estimates import inputs
 from killcord._gate.estimates.text import estimate_tokens
 from killcord._gate.reading import Reading
@@ -34,8 +33,8 @@ class Exchange:
 
     reservation: Reservation
 
-    def __init__(self, scope: Scope, http: Any, request: Any, model: ModelRequest) -> None:
-        self.scope = scope
+    def __init__(self, mode: Mode, scope: Scope, http: Any, request: Any, model: ModelRequest) -> None:
+        self.mode, self.scope = mode, scope
         self.http = http
         self.model = model
         self.reading = Reading()
@@ -45,18 +44,18 @@ class Exchange:
         if request.headers.get("authorization", "").startswith("AWS4-"):
             model.freeze()
 
-    def reserve(self) -> Flow[Any]:
-        """The request to send, once its worst case is held."""
+    async def reserve(self) -> bytes | None:
+        """Returns, once the worst case is held, the body to send if it had to be edited."""
         if not self._reserved:
             worst_case = self.model.worst_case()
             worst_case["input_tokens"] += self.scope.root.shortfalls.get(self.model.model, 0)
             if self._first:
                 worst_case |= {"retry": self._is_retry(), "fingerprint": self.model.fingerprint}
-            self.reservation = Reservation(self.scope, self.model.api.operation, **worst_case)
+            self.reservation = Reservation(self.mode, self.scope, self.model.api.operation, **worst_case)
             with _not_to_be_retried():
-                yield from self.reservation.reserve()
+                await self.reservation.reserve()
             self._reserved, self._first = True, False
-        return httpx_baggage.stripped(self.http, self._request, self.model.edited(self.reservation.output_cap))
+        return self.model.edited(self.reservation.output_cap)
 
     def _is_retry(self) -> bool:
         if self._request.headers.get("x-stainless-retry-count", "0") not in ("0", ""):
@@ -64,11 +63,11 @@ class Exchange:
         return self.model.fingerprint in self.scope.root.failed_requests and not context.mark.get().rework
 
     @contextmanager
-    def sending(self, interruptible: AbstractContextManager[None]) -> Iterator[None]:
+    def sending(self) -> Iterator[None]:
         """Around the real transport. A request that may have arrived is charged whole, since it may be billed."""
         began = False
         try:
-            with context.guarded(self.reservation.call_id), interruptible:
+            with context.guarded(self.reservation.call_id), self.reservation.interruptible():
                 began = True
                 yield
         except BaseException as error:
@@ -81,7 +80,7 @@ class Exchange:
             self._note_failure()
         self.reservation.abandon(type(error).__name__, response_id=self.reading.response_id, **outcome)
 
-    def receive(self, response: Any, raw: bytes) -> Flow[Any]:
+    async def receive(self, response: Any, raw: bytes) -> Any:
         """The reply for the caller, byte for byte; or None if the request is to be sent again without our edit."""
         status, data = response.status_code, raw
         if "content-encoding" in response.headers:
@@ -91,20 +90,20 @@ class Exchange:
             reply = parse(data)
             for part in objects(reply if isinstance(reply, list) else [reply]):
                 self.model.api.read(self.reading, part)
-            yield from self.settle(whole=True)
+            await self.settle(whole=True)
         elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), self.reservation.output_cap):
             if self.reservation.output_cap is not None and not self.model.can_cap:
                 self._reserved = False
-                yield from self._release(status)
+                await self._release(status)
             return None
         else:
             if status >= 400:
                 self._note_failure()
-            yield from self._release(status)
+            await self._release(status)
         response.stream = self.http.ByteStream(raw)
         return response
 
-    def settle(self, *, whole: bool = False) -> Flow[None]:
+    async def settle(self, *, whole: bool = False) -> None:
         """Settle from what was read. A stream that broke off before its end is charged all that was held."""
         reading, root, cap = self.reading, self.scope.root, self.reservation.output_cap
         complete = reading.ended or reading.finished >= self.model.choices
@@ -120,7 +119,7 @@ class Exchange:
         else:
             self._note_failure()
         with _not_to_be_retried():
-            yield from self.reservation.settle(
+            await self.reservation.settle(
                 usage=usage or (self._estimate() if complete else None),
                 estimated=usage is None,
                 model=reading.model,
@@ -139,9 +138,9 @@ class Exchange:
             input_tokens=held.input_tokens, output_tokens=most if reading.truncated else min(written, most)
         )
 
-    def _release(self, status: int) -> Flow[None]:
+    async def _release(self, status: int) -> None:
         with _not_to_be_retried():
-            yield from self.reservation.settle(str(status), answered=False)
+            await self.reservation.settle(str(status), answered=False)
 
     def _note_failure(self) -> None:
         failed = self.scope.root.failed_requests

@@ -11,13 +11,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from killcord._client.threads import BackgroundThread
-from killcord._runs.scope import Scope
+from killcord._runs.scope import Scope, on_kill
 from killcord.errors import Halt
-from killcord.patching import wrap
 
 _TICK = 0.02
 _blocking: ContextVar["Interrupter | None"] = ContextVar("killcord.interrupter", default=None)
@@ -108,23 +107,14 @@ def interrupt_stopped() -> None:
             interrupter.interrupt()
 
 
-def make_interruptible(owner: type, method: str, socket_attribute: str) -> None:
-    def interruptible(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (interrupter := _blocking.get()):
-            return original(self, *args, **kwargs)
-        return interrupter.on_socket(getattr(self, socket_attribute, None), partial(original, self, *args, **kwargs))
-
-    wrap(owner, method, interruptible)
-
-
-@cache
-def cover_standard_library() -> None:
-    """For explicit calls through `http.client`, which urllib, requests and boto3 are built on."""
-    from http.client import HTTPConnection
-
-    make_interruptible(HTTPConnection, "send", "sock")
-    make_interruptible(socket.SocketIO, "readinto", "_sock")
+def on_socket(original: Callable[..., Any], owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Wraps a method that blocks on its object's socket."""
+    if not (interrupter := _blocking.get()):
+        return original(*args, **kwargs)
+    sock = getattr(owner, "_sock", None) or getattr(owner, "sock", None)
+    return interrupter.on_socket(sock, partial(original, *args, **kwargs))
 
 
+on_kill.append(interrupt_stopped)
 _clock = BackgroundThread("clock", interrupt_stopped, lambda: _attached, _TICK)
 os.register_at_fork(after_in_child=_attached.clear)

@@ -1,21 +1,12 @@
-"""What a reply says it used and asks for, from each API's whole replies and stream events."""
+"""What a reply says it used and asks for. Each provider's file fills it in."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from killcord._gate.values import Json, count, dig, name, objects, parse
+from killcord._gate.values import Json, count, name, parse
 from killcord.protocol.budget_api import TokenUsage
-from killcord.protocol.fingerprints import fingerprint
-
-_CLIENT_TOOL_CALLS = {
-    "function_call",
-    "custom_tool_call",
-    "computer_call",
-    "local_shell_call",
-    "shell_call",
-    "apply_patch_call",
-}
+from killcord.protocol.ids import fingerprint
 
 
 @dataclass
@@ -63,105 +54,3 @@ class Reading:
         return [
             fingerprint([tool, parse(arguments.encode(errors="replace")) or arguments]) for tool, arguments in calls
         ]
-
-
-def chat(reading: Reading, reply: Json) -> None:
-    reading.identify(reply.get("model"), reply.get("id"), reply.get("service_tier"))
-    for choice in objects(reply.get("choices")):
-        message = choice.get("delta") or choice.get("message")
-        if isinstance(message, dict):
-            reading.wrote(*(message.get(key) for key in ("content", "refusal", "reasoning", "reasoning_content")))
-            for position, call in enumerate(objects(message.get("tool_calls") or [message.get("function_call")])):
-                tool = call.get("function") or call.get("custom") or call
-                which = choice.get("index"), call.get("index", call.get("id", position))
-                reading.calls(which, dig(tool, "name"), dig(tool, "arguments"), dig(tool, "input"))
-        reading.wrote(choice.get("text"))
-        reading.finish(choice.get("finish_reason"), "length")
-    if isinstance(usage := reply.get("usage"), dict):
-        given = count(usage.get("prompt_tokens"))
-        # Embeddings give only a total. Some servers leave reasoning out of the completion, and not out of the total.
-        rest = (count(usage.get("total_tokens")) or 0) - (given or 0)
-        made = count(usage.get("completion_tokens"))
-        reading.used(
-            given,
-            rest if made is None else max(made, rest),
-            cache_read_tokens=dig(usage, "prompt_tokens_details", "cached_tokens"),
-            cache_write_tokens=dig(usage, "prompt_tokens_details", "cache_write_tokens"),
-            reasoning_tokens=dig(usage, "completion_tokens_details", "reasoning_tokens"),
-        )
-
-
-def responses(reading: Reading, event: Json) -> None:
-    reply = event.get("response") if "type" in event else event
-    if not isinstance(reply, dict):
-        reading.wrote(event.get("delta"))
-        return
-    reading.identify(reply.get("model"), reply.get("id"), reply.get("service_tier"))
-    if reply.get("status") in ("queued", "in_progress") or event.get("type") == "response.created":
-        return
-    reading.finish(dig(reply, "incomplete_details", "reason") or "done", "max_output_tokens")
-    reading.ended = True
-    streamed = bool(reading.text)
-    for position, item in enumerate(objects(reply.get("output"))):
-        if name(kind := item.get("type")) in _CLIENT_TOOL_CALLS:
-            details = (item.get(key) for key in ("arguments", "input", "action", "actions", "operation"))
-            reading.calls(position, item.get("name") or kind, *details)
-        if not streamed:
-            reading.wrote(*(part.get("text") for part in objects(item.get("content"))))
-    usage = reply.get("usage")
-    reading.used(
-        dig(usage, "input_tokens"),
-        dig(usage, "output_tokens"),
-        cache_read_tokens=dig(usage, "input_tokens_details", "cached_tokens"),
-        cache_write_tokens=dig(usage, "input_tokens_details", "cache_write_tokens"),
-        reasoning_tokens=dig(usage, "output_tokens_details", "reasoning_tokens"),
-    )
-
-
-def messages(reading: Reading, event: Json) -> None:
-    kind = event.get("type")
-    message = event.get("message") if kind == "message_start" else event
-    if not isinstance(message, dict):
-        return
-    delta, index = event.get("delta"), event.get("index")
-    blocks = [*enumerate(objects(message.get("content"))), (index, event.get("content_block"))]
-    for which, block in blocks:
-        reading.wrote(dig(block, "text"), dig(block, "thinking"))
-        if dig(block, "type") == "tool_use":
-            reading.calls(which, dig(block, "name"), dig(block, "input"))
-    reading.wrote(dig(delta, "text"), dig(delta, "thinking"))
-    if str(index) in reading.tools:
-        reading.calls(index, dig(delta, "partial_json"))
-    reading.finish(message.get("stop_reason") or dig(delta, "stop_reason"), "max_tokens")
-    reading.ended |= kind == "message_stop"
-    if isinstance(reported := message.get("usage"), dict):
-        # Each event's counts are totals so far, and it may leave out those that have not changed.
-        usage = reading.usage_so_far = reading.usage_so_far | {k: v for k, v in reported.items() if v is not None}
-        read, written = (count(usage.get(f"cache_{key}_input_tokens")) for key in ("read", "creation"))
-        uncached = count(usage.get("input_tokens"))
-        reading.used(
-            None if uncached is None else uncached + (read or 0) + (written or 0),
-            usage.get("output_tokens"),
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            cache_write_1h_tokens=dig(usage, "cache_creation", "ephemeral_1h_input_tokens"),
-            reasoning_tokens=dig(usage, "output_tokens_details", "thinking_tokens"),
-        )
-    reading.identify(message.get("model"), message.get("id"), reading.usage_so_far.get("service_tier"))
-
-
-def gemini(reading: Reading, reply: Json) -> None:
-    reading.identify(reply.get("modelVersion"), reply.get("responseId"))
-    for candidate in objects(reply.get("candidates")):
-        for part in objects(dig(candidate, "content", "parts")):
-            reading.wrote(part.get("text"))
-            if tool := dig(part, "functionCall", "name"):
-                reading.calls(len(reading.tools), tool, dig(part, "functionCall", "args"))
-        reading.finish(candidate.get("finishReason"), "MAX_TOKENS")
-    reading.finish(dig(reply, "promptFeedback", "blockReason"), "")
-    if isinstance(usage := reply.get("usageMetadata"), dict):
-        prompt, tools, answer, thoughts = (
-            count(usage.get(f"{key}TokenCount")) or 0 for key in ("prompt", "toolUsePrompt", "candidates", "thoughts")
-        )
-        cached = usage.get("cachedContentTokenCount")
-        reading.used(prompt + tools, answer + thoughts, cache_read_tokens=cached, reasoning_tokens=thoughts)

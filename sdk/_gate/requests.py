@@ -6,11 +6,11 @@ from typing import Any
 
 from killcord._gate.estimates import models
 from killcord._gate.estimates.inputs import Input
-from killcord._gate.providers import table
-from killcord._gate.providers.table import Api
+from killcord._gate.providers import api, table
+from killcord._gate.providers.api import Api
 from killcord._gate.values import Json, count, dig, name, parse
 from killcord.protocol.budget_api import MAX_CALL_TOKENS
-from killcord.protocol.fingerprints import fingerprint
+from killcord.protocol.ids import fingerprint
 
 _MAX_CHOICES = 1024
 _ABOUT_THE_CAP = re.compile(r"max_?(completion_?|output_?|new_?)?tokens|context (length|window|limit)", re.I)
@@ -61,7 +61,7 @@ class ModelRequest:
             return cls(api, host, path, data, body, model)
         return None
 
-    def _cap_fields(self, path: str) -> list[table.Path]:
+    def _cap_fields(self, path: str) -> list[api.Path]:
         fields = list(self.api.caps)
         # OpenAI's newer models refuse `max_tokens`, and some compatible servers silently ignore anything else.
         if ("max_tokens",) in fields and not (
@@ -97,7 +97,7 @@ class ModelRequest:
 
     def edited(self, cap: int | None) -> bytes | None:
         """The body to send, or None to send the caller's own."""
-        edits: dict[table.Path, object] = dict.fromkeys(self._spellings[0], cap) if self.carries(cap) else {}
+        edits: dict[api.Path, object] = dict.fromkeys(self._spellings[0], cap) if self.carries(cap) else {}
         if self.adds_usage:
             edits["stream_options", "include_usage"] = True
         if not edits:

@@ -3,18 +3,20 @@
 import math
 import os
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
 from opentelemetry import trace
 
-from killcord._client import sender
-from killcord._client.client import Flow
+from killcord._client import kill_listener, sender
+from killcord._client.mode import SYNC, Mode
 from killcord._gate.interruption import Interrupter
 from killcord._runs import context, tracing
 from killcord._runs.decisions import decide, warn_of_soft_limits
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError
 from killcord.protocol.budget_api import Reserve, Settle
+from killcord.protocol.ids import new_id
 
 _USAGE_ATTRIBUTES = {
     "input_tokens": "gen_ai.usage.input_tokens",
@@ -28,15 +30,11 @@ _LONGEST_WAIT = 3.0
 """A reservation that its caller gave up on may still be granted for this long."""
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
-
-
 class Reservation:
-    def __init__(self, scope: Scope, operation: str, **worst_case: Any) -> None:
+    def __init__(self, mode: Mode, scope: Scope, operation: str, **worst_case: Any) -> None:
         """`worst_case` has the fields of `Reserve` that describe the call."""
         mark = context.mark.get()
-        self.scope = scope
+        self.mode, self.scope = mode, scope
         self.request = Reserve(
             id=new_id(),
             run_id=scope.run_id,
@@ -52,26 +50,31 @@ class Reservation:
         self.output_cap: int | None = None
         self.renew_at = math.inf
         self._operation = operation
-        self._link = sender.to(scope.client)
+        self._sender = sender.to(scope.client)
         self._open_in: list[int] = []
+
+    def interruptible(self) -> AbstractContextManager[None]:
+        """A kill or a deadline ends what is done inside."""
+        return self.interrupter.blocking() if self.mode is SYNC else self.interrupter.awaiting()
 
     @property
     def call_id(self) -> str | None:
         return self.request.id if self.reserved else None
 
-    def reserve(self) -> Flow[None]:
+    async def reserve(self) -> None:
         """Returns when the call may go out."""
         scope, request = self.scope, self.request
         scope.check()
         self._start_span()
         self._open_in.append(os.getpid())
-        self._link.keep(self)
+        self._sender.keep(self)
+        kill_listener.of(scope.client).watch(scope, self)
         decision = None
         try:
             while not scope.stopped():
                 decision = None
                 request.started_ns = time.time_ns()
-                decision = yield from decide(scope, "/v1/calls", request)
+                decision = await decide(self.mode, scope, "/v1/calls", request)
                 if not decision or decision.decision != "wait":
                     break
             self.reserved = bool(decision and decision.decision == "continue")
@@ -79,7 +82,7 @@ class Reservation:
         except BaseException as error:
             settle = self._close(type(error).__name__, answered=False)
             if settle and (self.reserved or not decision):
-                self._link.send_later(_SETTLE, settle, repeat_for=0 if decision else _LONGEST_WAIT)
+                self._sender.send_later(_SETTLE, settle, repeat_for=0 if decision else _LONGEST_WAIT)
             raise
         if decision:
             self.output_cap = decision.output_cap
@@ -87,22 +90,22 @@ class Reservation:
             self.span.set_attribute(tracing.CALL_ID, request.id)
         self.interrupter.attach()
 
-    def settle(self, error_type: str | None = None, **outcome: Any) -> Flow[None]:
+    async def settle(self, error_type: str | None = None, **outcome: Any) -> None:
         """`outcome` has fields of `Settle`. Raises if the reply must not be acted on."""
         if not (settle := self._close(error_type, **outcome)) or not self.reserved:
             return
         decision = None
         try:
-            decision = yield from decide(self.scope, _SETTLE, settle)
+            decision = await decide(self.mode, self.scope, _SETTLE, settle)
         except KillcordError:
             # The reply is paid for and its worst case is held, so the caller may have it, unless our cap spoilt it.
             if settle.cut_short:
                 raise
         finally:
             if not decision:
-                self._link.send_later(_SETTLE, settle)
+                self._sender.send_later(_SETTLE, settle)
         if decision and not decision.kill:
-            yield from warn_of_soft_limits(self.scope, decision)
+            await warn_of_soft_limits(self.mode, self.scope, decision)
             return
         self.scope.check()
         if settle.cut_short:
@@ -111,7 +114,7 @@ class Reservation:
     def abandon(self, error_type: str = "cancelled", **outcome: Any) -> None:
         """Settle in the background, by default at the whole hold. Does nothing once the call is settled."""
         if (settle := self._close(error_type, **outcome)) and self.reserved:
-            self._link.send_later(_SETTLE, settle)
+            self._sender.send_later(_SETTLE, settle)
 
     def _start_span(self) -> None:
         request = self.request
@@ -136,7 +139,8 @@ class Reservation:
         except IndexError:
             return None
         self.interrupter.detach()
-        self._link.drop(self)
+        self._sender.drop(self)
+        kill_listener.of(self.scope.client).unwatch(self)
         settle = Settle(id=self.request.id, run_id=self.request.run_id, ended_ns=time.time_ns(), **outcome)
         attributes: dict[str, Any] = {"gen_ai.response.model": settle.model, "gen_ai.response.id": settle.response_id}
         if settle.usage and not settle.estimated:

@@ -12,15 +12,15 @@ from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 from killcord._client import sender
-from killcord._client.client import Flow, ask_status
-from killcord._gate.reservation import new_id
+from killcord._client.client import ask_status
+from killcord._client.mode import ASYNC, SYNC, Mode, run_sync
 from killcord._patches import install
 from killcord._runs import context, lifecycle
 from killcord._runs.decisions import decide
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError
 from killcord.protocol.budget_api import Charge, Limits, RunStatus, Used
-from killcord.protocol.fingerprints import fingerprint
+from killcord.protocol.ids import fingerprint, new_id
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,7 +77,7 @@ class Run:
     def status(self) -> RunStatus:
         """The whole run as the sidecar has it now, with what other processes have spent."""
         sidecar = self.scope.client
-        sidecar.drive(sender.to(sidecar).flush(self.id, patience=None))
+        run_sync(sender.to(sidecar).flush(SYNC, self.id, patience=None))
         return cast(RunStatus, sidecar.send(ask_status(self.id)))
 
     @property
@@ -111,26 +111,22 @@ class Run:
         charge = Charge(
             id=new_id(), run_id=scope.run_id, agents=list(scope.agents), kind="tool_call", fingerprint=digest
         )
-        scope.client.drive(decide(scope, "/v1/charges", charge))
+        run_sync(decide(SYNC, scope, "/v1/charges", charge))
         scope.check()
 
     def __enter__(self) -> Self:
-        block = self._begin()
-        block.scope.client.drive(self._enter(block))
-        return self
+        return run_sync(self._enter(SYNC))
 
     async def __aenter__(self) -> Self:
-        block = self._begin()
-        await block.scope.client.adrive(self._enter(block))
-        return self
+        return await self._enter(ASYNC)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
-        self.scope.client.drive(self._exit(error))
+        run_sync(self._exit(SYNC, error))
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
     ) -> None:
-        await self.scope.client.adrive(self._exit(error))
+        await self._exit(ASYNC, error)
 
     def __call__(self, function: F) -> F:
         """Each call of the function enters the block anew."""
@@ -149,7 +145,7 @@ class Run:
 
         return cast(F, wraps(function)(async_guarded if inspect.iscoroutinefunction(function) else guarded))
 
-    def _begin(self) -> lifecycle.Block:
+    async def _enter(self, mode: Mode) -> Self:
         if self._open:
             raise KillcordError("This block is already open. Call killcord.run or killcord.agent again for each entry.")
         install()
@@ -157,21 +153,19 @@ class Run:
         if self._on_soft_limit:
             block.scope.soft_limit = self._soft_limit
             block.scope.on_soft_limit = partial(self._on_soft_limit, self)
-        return block
-
-    def _enter(self, block: lifecycle.Block) -> Flow[None]:
         with ExitStack() as inside:
             inside.enter_context(block.entered())
-            yield from block.open()
+            await block.open(mode)
             self._inside, self._pid, self._open = inside.pop_all(), os.getpid(), True
+        return self
 
-    def _exit(self, error: BaseException | None) -> Flow[None]:
+    async def _exit(self, mode: Mode, error: BaseException | None) -> None:
         assert self._block
         self._open = False
         with self._inside:
             # A forked child that leaves the block does not end it for its parent.
             if self._pid == os.getpid():
-                yield from self._block.close(error)
+                await self._block.close(mode, error)
             self._block.raise_kill(error)
 
 

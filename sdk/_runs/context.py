@@ -13,13 +13,13 @@ from opentelemetry import context as otel
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from killcord._client import client
+from killcord._client.client import TICKET_VARIABLE
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError
 from killcord.protocol.budget_api import AgentPath, Name
 
 RUN_ID = "killcord.run.id"
 AGENTS = "killcord.agents"
-TICKET_VARIABLE = "KILLCORD_RUN"
 _OWN_BAGGAGE = otel.create_key("killcord-baggage")
 
 

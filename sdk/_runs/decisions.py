@@ -3,9 +3,9 @@
 import time
 from contextlib import suppress
 
-from killcord._client.client import Ask, Flow, ask_status
+from killcord._client.client import Ask, ask_status
+from killcord._client.mode import Mode
 from killcord._client.threads import log
-from killcord._gate import interruption
 from killcord._runs.scope import Scope
 from killcord.errors import Conflict, KillcordError, SidecarRefused, SidecarUnavailable
 from killcord.protocol.budget_api import ApiRequest, Decision, OpenRun, RunStatus
@@ -14,7 +14,7 @@ _QUIET_SECONDS = 2.0
 """How long a run that goes on unguarded leaves a missing sidecar alone before it tries again."""
 
 
-def decide(scope: Scope, path: str, request: ApiRequest | None) -> Flow[Decision | None]:
+async def decide(mode: Mode, scope: Scope, path: str, request: ApiRequest | None) -> Decision | None:
     """The sidecar's decision, with any kill latched. None if there is no sidecar and the scope goes on without one.
 
     Scopes that the sidecar has not heard of are opened first. With no request, that is all.
@@ -24,9 +24,9 @@ def decide(scope: Scope, path: str, request: ApiRequest | None) -> Flow[Decision
     if root.unreachable_at is not None and time.monotonic() - root.unreachable_at < _QUIET_SECONDS:
         return None
     try:
-        decision = yield from _open(scope, missing)
+        decision = await _open(mode, scope, missing)
         if request and not (decision and decision.kill):
-            decision = yield from _ask(scope, path, request, missing)
+            decision = await _ask(mode, scope, path, request, missing)
     except SidecarUnavailable as error:
         if scope.stopped():
             return None
@@ -40,13 +40,13 @@ def decide(scope: Scope, path: str, request: ApiRequest | None) -> Flow[Decision
     return decision
 
 
-def _open(scope: Scope, hurried: bool) -> Flow[Decision | None]:
+async def _open(mode: Mode, scope: Scope, hurried: bool) -> Decision | None:
     decision = None
     if scope.parent and scope.parent.run_id == scope.run_id:
-        decision = yield from _open(scope.parent, hurried)
+        decision = await _open(mode, scope.parent, hurried)
     if opening := scope.unopened:
-        decision = yield from _ask(
-            scope, "/v1/runs" if isinstance(opening, OpenRun) else "/v1/agents", opening, hurried
+        decision = await _ask(
+            mode, scope, "/v1/runs" if isinstance(opening, OpenRun) else "/v1/agents", opening, hurried
         )
         scope.unopened = None
         if not decision.kill:
@@ -54,31 +54,30 @@ def _open(scope: Scope, hurried: bool) -> Flow[Decision | None]:
     return decision
 
 
-def _ask(scope: Scope, path: str, request: ApiRequest, hurried: bool) -> Flow[Decision]:
+async def _ask(mode: Mode, scope: Scope, path: str, request: ApiRequest, hurried: bool) -> Decision:
     # A scope that is being opened must reach the sidecar even if its limit is no time at all.
     deadline = max(scope.ends_at, time.monotonic() + 1) if scope.unopened else scope.ends_at
     ask = Ask(path, request, Decision, 0 if hurried else None, deadline=deadline)
     try:
-        decision: Decision = yield ask
+        decision: Decision = await scope.client.ask(mode, ask)
     except SidecarRefused as refusal:
         if refusal.problem.error == "conflict":
             raise Conflict(refusal.problem.message) from None
         if refusal.problem.error != "unknown_run" or not scope.root.inherited:
             raise
         # The caller's run lives on another sidecar, or was never opened. Here the policy's limits hold for it.
-        yield Ask("/v1/runs", OpenRun(id=scope.run_id, name=scope.run_id), Decision)
-        decision = yield ask
+        await scope.client.ask(mode, Ask("/v1/runs", OpenRun(id=scope.run_id, name=scope.run_id), Decision))
+        decision = await scope.client.ask(mode, ask)
     if decision.decision == "kill":
         if not decision.kill:
             raise SidecarUnavailable(f"{scope.client.url} refused without a reason, as no killcord sidecar would.")
         scope.latch(decision.kill)
-        interruption.interrupt_stopped()
     elif scope.inherited and not scope.kill:
         scope.set_deadline(decision.remaining.seconds)
     return decision
 
 
-def warn_of_soft_limits(scope: Scope, decision: Decision) -> Flow[None]:
+async def warn_of_soft_limits(mode: Mode, scope: Scope, decision: Decision) -> None:
     """Call, once each, the callbacks of the blocks around `scope` that have passed their soft limit."""
     for block in scope.outwards():
         if block.run_id != scope.run_id or not block.on_soft_limit or decision.spent < block.soft_limit:
@@ -87,7 +86,7 @@ def warn_of_soft_limits(scope: Scope, decision: Decision) -> Flow[None]:
             # The share in the decision may be that of an agent further in.
             spent = 0.0
             with suppress(KillcordError):
-                spent = _spent((yield ask_status(scope.run_id, patience=0)), block.agents)
+                spent = _spent(await scope.client.ask(mode, ask_status(scope.run_id, patience=0)), block.agents)
             if spent < block.soft_limit:
                 continue
         if callback := vars(block).pop("on_soft_limit", None):

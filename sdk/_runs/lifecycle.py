@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 
 from opentelemetry import trace
 
-from killcord._client import client, sender
-from killcord._client.client import Ask, Flow
+from killcord._client import client, kill_listener, sender
+from killcord._client.client import Ask
+from killcord._client.mode import Mode
 from killcord._client.threads import log
-from killcord._gate.reservation import new_id
 from killcord._runs import context, tracing
 from killcord._runs.decisions import decide
 from killcord._runs.scope import Scope
 from killcord.errors import BudgetExceeded, Halt, KillcordError
 from killcord.protocol.budget_api import Decision, EndAgent, EndRun, Limits, OpenAgent, OpenRun
+from killcord.protocol.ids import new_id
 from killcord.protocol.redaction import error_text
 
 _CULPRIT = "__killcord_agent__"
@@ -45,18 +46,18 @@ class Block:
         attributes = {"gen_ai.operation.name": self.operation, **self.attributes}
         with context.entered(scope):
             self.span = tracing.tracer().start_span(f"{self.operation} {name}", attributes=attributes)
-            sender.to(scope.client).watch(scope)
+            kill_listener.of(scope.client).watch(scope, scope)
             try:
                 with context.entered(scope, trace.set_span_in_context(self.span)):
                     yield
             finally:
-                sender.to(scope.client).unwatch(scope)
+                kill_listener.of(scope.client).unwatch(scope)
 
-    def open(self) -> Flow[None]:
+    async def open(self, mode: Mode) -> None:
         if isinstance(self.opening, OpenRun):
             self.opening.trace_id = tracing.trace_id(self.span)
         try:
-            yield from decide(self.scope, "", None)
+            await decide(mode, self.scope, "", None)
         except BaseException as error:
             self._end_span(error)
             if not isinstance(error, Exception) and (ending := self._ending(error)):
@@ -67,10 +68,10 @@ class Block:
             # Only now, so that the tags of a block that the sidecar refuses cannot reach the run through its span.
             self.span.set_attributes({f"killcord.tag.{key}": value for key, value in self.opening.tags.items()})
         if self.scope.stopped():
-            yield from self.close(None)
+            await self.close(mode, None)
             self.scope.check()
 
-    def close(self, error: BaseException | None) -> Flow[None]:
+    async def close(self, mode: Mode, error: BaseException | None) -> None:
         """Tell the sidecar, which may answer with a kill that this process has not heard of."""
         scope = self.scope
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
@@ -88,8 +89,8 @@ class Block:
         sidecar, decision = sender.to(scope.client), None
         try:
             if isinstance(ending[1], EndRun):
-                yield from sidecar.flush(scope.run_id, patience)
-            decision = yield Ask(*ending, Decision, patience)
+                await sidecar.flush(mode, scope.run_id, patience)
+            decision = await scope.client.ask(mode, Ask(*ending, Decision, patience))
         except KillcordError as trouble:
             log.warning("The end of a block of run %s is not recorded yet. %s", scope.run_id, trouble)
             return

@@ -3,9 +3,7 @@
 import inspect
 import os
 import subprocess
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,12 +11,12 @@ from urllib.parse import quote
 from opentelemetry import context as otel
 
 from killcord._client import sender
-from killcord._patches import install as install_hooks
+from killcord._client.client import TICKET_VARIABLE
+from killcord._patches import install
 from killcord._runs import context
 from killcord._runs.context import Mark, Ticket
 from killcord._runs.scope import Scope
 from killcord.errors import Halt
-from killcord.patching import when_imported, wrap
 
 BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
 _POPEN = inspect.signature(subprocess.Popen.__init__)
@@ -57,7 +55,7 @@ class Carried:
 
 
 def _arrive(function: Callable[..., Any], ticket: Ticket, headers: dict[str, str], mark: Mark) -> Carried:
-    install_hooks()
+    install()
     carried = Carried(function, ticket.scope(), context.extract(headers), mark)
     carried._pid = None
     return carried
@@ -67,20 +65,20 @@ def _carry(function: Callable[..., Any], scope: Scope) -> Carried:
     return Carried(function, scope, otel.get_current(), context.mark.get())
 
 
-def _start(original: Callable[..., Any], worker: Any) -> Any:
+def start_thread(original: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
     """A thread or process started in a run belongs to it."""
     # The process's own run needs no carrying, and a server's threads must not be tied to one request's run.
     if scope := context.active.get():
         worker.run = _carry(worker.run, scope)
-    return original(worker)
+    return original(*args, **kwargs)
 
 
-def _start_process(original: Callable[..., Any], process: Any) -> Any:
+def start_process(original: Callable[..., Any], process: Any, args: Any, kwargs: Any) -> Any:
     if scope := context.active.get():
         # A fresh interpreter unpickles the process before its methods can be looked up, so the class's is named.
         process.run = _Bound(_carry(type(process).run, scope), process)
     try:
-        return original(process)
+        return original(*args, **kwargs)
     finally:
         if scope:
             del process.run
@@ -95,18 +93,18 @@ class _Bound:
         return self._method(self._process)
 
 
-def _submit(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+def submit(original: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
     """A pool's job belongs to the run that submitted it, and the workers that this may start belong to none."""
     if not (scope := context.current()):
-        return original(pool, *args, **kwargs)
+        return original(*args, **kwargs)
     if args:
         args = (_carry(args[0], scope), *args[1:])
     elif "func" in kwargs:
         kwargs["func"] = _carry(kwargs["func"], scope)
-    return _outside_runs(original, pool, *args, **kwargs)
+    return outside_runs(original, pool, args, kwargs)
 
 
-def _outside_runs(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def outside_runs(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     with context.entered(None):
         return original(*args, **kwargs)
 
@@ -118,32 +116,17 @@ def environment(scope: Scope, base: Mapping[str, str]) -> dict[str, str]:
     attributes = [pair for pair in others if pair and not pair.strip().startswith(f"{context.RUN_ID}=")]
     return {
         **base,
-        context.TICKET_VARIABLE: Ticket.of(scope).model_dump_json(),
+        TICKET_VARIABLE: Ticket.of(scope).model_dump_json(),
         "PYTHONPATH": os.pathsep.join([BOOTSTRAP, *paths]),
         "OTEL_RESOURCE_ATTRIBUTES": ",".join([*attributes, f"{context.RUN_ID}={quote(scope.run_id, safe='')}"]),
     }
 
 
-def _popen(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def popen(original: Callable[..., Any], process: Any, args: Any, kwargs: Any) -> Any:
     if not (scope := context.current()):
         return original(*args, **kwargs)
-    call = _POPEN.bind(*args, **kwargs)
+    call = _POPEN.bind(process, *args, **kwargs)
     given = call.arguments.get("env")
     base = {os.fsdecode(name): os.fsdecode(value) for name, value in (os.environ if given is None else given).items()}
     call.arguments["env"] = environment(scope, base)
-    return original(*call.args, **call.kwargs)
-
-
-def _patch_pool(module: Any) -> None:
-    wrap(module.Pool, "__init__", _outside_runs)
-    for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        wrap(module.Pool, method, _submit)
-
-
-def install() -> None:
-    wrap(threading.Thread, "start", _start)
-    wrap(ThreadPoolExecutor, "submit", _submit)
-    wrap(subprocess.Popen, "__init__", _popen)
-    when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
-    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_process))
-    when_imported("multiprocessing.pool", _patch_pool)
+    return original(*call.args[1:], **call.kwargs)

@@ -18,6 +18,9 @@ MAX_POLITE_REFUSALS = 100
 
 _SAME_DEADLINE = 0.05
 
+on_kill: list[Callable[[], None]] = []
+"""Called whenever a scope learns of a kill."""
+
 
 @dataclass(eq=False)
 class Scope:
@@ -76,6 +79,8 @@ class Scope:
             if scope.run_id == self.run_id and (kill.agent is None or kill.agent in scope.agents):
                 killed = scope
         killed.kill = killed.kill or kill
+        for hook in on_kill:
+            hook()
 
     def learn(self, status: RunStatus) -> None:
         if status.kill:

@@ -11,11 +11,10 @@ from opentelemetry.sdk.resources import Resource
 
 from killcord._client import sender
 from killcord._runs import context
-from killcord.patching import wrap
 
 CALL_ID = "killcord.call.id"
 
-_destinations: weakref.WeakKeyDictionary[sdk.Span, tuple[sender.Link, str]] = weakref.WeakKeyDictionary()
+_destinations: weakref.WeakKeyDictionary[sdk.Span, tuple[sender.Sender, str]] = weakref.WeakKeyDictionary()
 
 
 @cache
@@ -61,24 +60,19 @@ def fail(span: trace.Span, error_type: str) -> None:
     span.set_status(trace.StatusCode.ERROR)
 
 
-def install() -> None:
-    """A span processor would reach one provider. This reaches all of them, whenever they were made."""
-    wrap(sdk.Span, "start", _start)
-    wrap(sdk.Span, "end", _end)
-
-
-def _start(original: Callable[..., None], span: sdk.Span, *args: Any, **kwargs: Any) -> None:
+def start_span(original: Callable[..., None], span: sdk.Span, args: Any, kwargs: Any) -> None:
+    """A span processor would reach one provider. A patch reaches all of them, whenever they were made."""
     if scope := context.current():
         if context.RUN_ID not in (span.attributes or ()):
             span.set_attribute(context.RUN_ID, scope.run_id)
         if (guard := context.open_guard()) and guard.call_id:
             span.set_attribute(CALL_ID, guard.call_id)
         _destinations[span] = sender.to(scope.client), scope.run_id
-    original(span, *args, **kwargs)
+    original(*args, **kwargs)
 
 
-def _end(original: Callable[..., None], span: sdk.Span, *args: Any, **kwargs: Any) -> None:
-    original(span, *args, **kwargs)
+def end_span(original: Callable[..., None], span: sdk.Span, args: Any, kwargs: Any) -> None:
+    original(*args, **kwargs)
     if destination := _destinations.pop(span, None):
         sidecar, run_id = destination
         sidecar.export(run_id, span)

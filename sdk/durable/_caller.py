@@ -1,29 +1,25 @@
-"""How stages and operations reach the sidecar, wait, and call your functions.
-
-Their logic is written once, as coroutines. For a sync caller nothing in them suspends, so no event loop is needed.
-"""
+"""How stages and operations reach the sidecar, wait, and call your functions."""
 
 import inspect
 import os
 import time
-from collections.abc import Callable, Coroutine, Sized
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
-from killcord._client.client import Ask, Flow
-from killcord._gate import interruption
-from killcord._gate.reservation import new_id
+from killcord._client.client import Ask
+from killcord._client.mode import ASYNC, SYNC, Mode
 from killcord._runs import api
 from killcord._runs.decisions import decide
 from killcord._runs.scope import Scope
 from killcord.durable._values import recording
 from killcord.errors import Conflict, SidecarUnavailable
 from killcord.protocol.budget_api import Charge, Decision, Kill
+from killcord.protocol.ids import new_id
 from killcord.protocol.recovery_api import RecoveryReply
 
-T = TypeVar("T")
 R = TypeVar("R", bound=BaseModel)
 
 REPLAY_VARIABLE = "KILLCORD_REPLAY"
@@ -41,42 +37,33 @@ def replaying() -> bool:
     return REPLAY_VARIABLE in os.environ
 
 
-def is_async(function: object) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+def mode_of(*functions: object) -> Mode:
+    """Async if any of them is."""
+    calls = (each for function in functions for each in (function, type(function).__call__))
+    return ASYNC if any(map(inspect.iscoroutinefunction, calls)) else SYNC
 
 
 class Caller:
-    def __init__(self, scope: Scope, asynchronous: bool, *, despite_kill: bool = False) -> None:
-        self.scope, self.asynchronous, self.despite_kill = scope, asynchronous, despite_kill
+    def __init__(self, scope: Scope, mode: Mode, *, despite_kill: bool = False) -> None:
+        self.scope, self.mode, self.despite_kill = scope, mode, despite_kill
         self.plan = None if despite_kill else _plans.get(scope.root)
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T | Coroutine[Any, Any, T]:
-        """The result for a sync caller, and something to await for an async one."""
-        if self.asynchronous:
-            return work
-        try:
-            work.send(None)
-        except StopIteration as end:
-            return cast(T, end.value)
-        raise AssertionError("a sync caller was suspended")
 
     @property
     def place(self) -> dict[str, Any]:
-        """The fields of `wire.InRun`."""
+        """The fields of `recovery_api.InRun`."""
         return {"run_id": self.scope.run_id, "agents": list(self.scope.agents), "plan": self.plan}
 
     async def open(self) -> None:
         """A run that went on without its sidecar is opened now: nothing durable is done unguarded."""
         self.check()
         if any(scope.unopened for scope in self.scope.outwards()):
-            await self._drive(decide(self.scope, "", None))
+            await decide(self.mode, self.scope, "", None)
             self.check()
             if self.scope.unopened:
                 raise SidecarUnavailable(f"Stages and operations need the sidecar at {self.scope.client.url}.")
 
     async def ask(self, path: str, request: BaseModel, reply: type[R]) -> R:
-        client, ask = self.scope.client, Ask(path, request, reply)
-        return cast(R, await client.asend(ask) if self.asynchronous else client.send(ask))
+        return cast(R, await self.scope.client.ask(self.mode, Ask(path, request, reply)))
 
     def heed(self, answer: RecoveryReply, *, replanned: bool = False) -> None:
         """Raise the answer's kill or conflict."""
@@ -110,18 +97,13 @@ class Caller:
         """Wait, but no longer than the run lives."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0 and (self.despite_kill or not self.scope.stopped()):
-            if self.asynchronous:
-                import anyio
-
-                await anyio.sleep(min(left, _TICK))
-            else:
-                time.sleep(min(left, _TICK))
+            await self.mode.sleep(min(left, _TICK))
 
     async def seal(self, hidden: Sized, *salt: str) -> str:
         """It is slow on purpose, so an event loop does not wait for it."""
         if not hidden:
             return ""
-        if self.asynchronous:
+        if self.mode is ASYNC:
             from anyio import to_thread
 
             return await to_thread.run_sync(recording.seal, hidden, *salt)
@@ -129,7 +111,7 @@ class Caller:
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if self.asynchronous:
+        if self.mode is ASYNC:
             return await result if inspect.isawaitable(result) else result
         if inspect.iscoroutine(result):
             result.close()
@@ -142,7 +124,7 @@ class Caller:
     async def call_as(self, agent: str | None, function: Callable[[], Any]) -> Any:
         if agent is None:
             return await self.call(function)
-        if self.asynchronous:
+        if self.mode is ASYNC:
             async with api.agent(agent):
                 return await self.call(function)
         with api.agent(agent):
@@ -151,8 +133,3 @@ class Caller:
     def _latch(self, kill: Kill) -> None:
         if kill.agent is None or kill.agent in self.scope.agents:
             self.scope.latch(kill)
-            interruption.interrupt_stopped()
-
-    async def _drive(self, flow: Flow[T]) -> T:
-        client = self.scope.client
-        return await client.adrive(flow) if self.asynchronous else client.drive(flow)

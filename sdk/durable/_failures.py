@@ -7,12 +7,12 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from killcord.durable.errors import Rejected, Retryable
+from killcord.protocol import statuses
 from killcord.protocol.redaction import error_text, safe_text
 
 MAX_BACKOFF = 30.0
 _MAX_RETRY_AFTER = 120.0
 _CAUSES = 8
-_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504, 529}
 _PASSING_TYPES = {
     # By name, so that no client need be imported: Python's own, httpx, requests, aiohttp, openai and anthropic, boto3.
     *("TimeoutError", "ConnectionError", "IncompleteRead", "gaierror"),
@@ -45,7 +45,7 @@ def is_mechanical(error: BaseException) -> bool:
         if isinstance(cause, Rejected | Retryable):
             return isinstance(cause, Retryable)
         if status := _status(cause):
-            return status in _PASSING_STATUSES
+            return status in statuses.PASSING
         if any(kind.__name__ in _PASSING_TYPES for kind in type(cause).__mro__):
             return True
     return False

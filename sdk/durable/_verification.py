@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from killcord._runs import context
 from killcord.durable import _failures
-from killcord.durable._caller import Caller, is_async
+from killcord.durable._caller import Caller, mode_of
 from killcord.protocol import recovery_api
 
 
@@ -15,8 +15,8 @@ def verify(check: Callable[[], Coroutine[Any, Any, bool]]) -> Coroutine[Any, Any
 def verify(check: Callable[[], bool]) -> bool: ...
 def verify(check: Callable[[], Any]) -> Any:
     """Call `check`, record what it returns, and return that. False, or a failed `assert`, makes a dead letter."""
-    caller = Caller(context.require("killcord.durable.verify"), is_async(check))
-    return caller.run(_verify(caller, check))
+    caller = Caller(context.require("killcord.durable.verify"), mode_of(check))
+    return caller.mode.run(_verify(caller, check))
 
 
 async def _verify(caller: Caller, check: Callable[[], Any]) -> bool:

@@ -8,7 +8,7 @@ import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from examples.replacement_parts.points import SERVICE
-from killcord._client.client import Client
+from killcord._client.client import Ask, Client
 from killcord.protocol.budget_api import KillRun, RunStatus
 from killcord.recovery.listings.views import ApprovalView, Progress
 from killcord.sidecar.api.recovery import Decide
@@ -47,14 +47,16 @@ class Fleet:
         self._operator.close()
 
     def progress(self, run_id: str) -> Progress:
-        return self._operator.get(f"/v1/progress?run_id={quote(run_id)}", Progress)
+        found: Progress = self._operator.send(Ask(f"/v1/progress?run_id={quote(run_id)}", reply=Progress))
+        return found
 
     def cancel(self, run_id: str) -> None:
-        self._operator.post("/v1/runs/kill", KillRun(run_id=run_id, by="harness"), RunStatus)
+        self._operator.send(Ask("/v1/runs/kill", KillRun(run_id=run_id, by="harness"), RunStatus))
 
     def decide(self, run_id: str, grant: bool) -> None:
         for approval in self.progress(run_id).approvals:
-            self._operator.post("/v1/approvals/decide", Decide(id=approval.id, grant=grant, by="harness"), ApprovalView)
+            decision = Decide(id=approval.id, grant=grant, by="harness")
+            self._operator.send(Ask("/v1/approvals/decide", decision, ApprovalView))
 
     def exported_duplicate_labels(self) -> int:
         total, wanted = 0.0, {"service": SERVICE, "operation": "create_label"}

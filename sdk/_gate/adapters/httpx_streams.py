@@ -17,6 +17,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
+from killcord._client.mode import SYNC, run_sync
 from killcord._client.threads import BackgroundThread
 from killcord._gate.events import EventReader
 from killcord._gate.exchange import Exchange
@@ -42,7 +43,7 @@ def _relayed(exchange: Exchange, response: Any) -> Iterator[bytes]:
                 break
             yield events.feed(chunk)
         rest = events.rest()
-        exchange.scope.client.drive(exchange.settle())
+        run_sync(exchange.settle())
     except BaseException as error:
         exchange.give_up(error)
         response.close()
@@ -61,7 +62,7 @@ async def _arelayed(exchange: Exchange, response: Any) -> AsyncGenerator[bytes, 
                 break
             yield events.feed(chunk)
         rest = events.rest()
-        await exchange.scope.client.adrive(exchange.settle())
+        await exchange.settle()
     except BaseException as error:
         exchange.give_up(error)
         await response.aclose()
@@ -203,11 +204,11 @@ def _as_stream_of(http: Any, ours: type) -> type:
     return type(ours.__name__, (ours, http.SyncByteStream if ours is SyncStream else http.AsyncByteStream), {})
 
 
-def relay(exchange: Exchange, response: Any, kind: type) -> Any:
+def relay(exchange: Exchange, response: Any) -> Any:
     """The events are passed on decompressed, so the headers that describe the bytes on the wire are left out."""
     http, headers = exchange.http, response.headers.copy()
     if headers.pop("content-encoding", None) or exchange.model.adds_usage:
         headers.pop("content-length", None)
-    stream = _as_stream_of(http, kind)(exchange, response)
+    stream = _as_stream_of(http, SyncStream if exchange.mode is SYNC else AsyncStream)(exchange, response)
     stream.watch()
     return http.Response(response.status_code, headers=headers, stream=stream, extensions=response.extensions)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from killcord._gate.estimates.models import image_tokens
 from killcord._gate.estimates.text import estimate_tokens
-from killcord._gate.providers.table import Api
+from killcord._gate.providers.api import Api
 from killcord._gate.values import Json, dig, objects
 
 UNSEEN_TOKENS = 20_000

@@ -1,107 +1,11 @@
-"""The model APIs that the gate knows, as a table."""
+"""Which API a request is for, and whose it is."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from killcord._gate import reading
-from killcord._gate.reading import Reading
-from killcord._gate.values import Json, count, dig
+from killcord._gate.providers import anthropic, gemini, openai
+from killcord._gate.providers.api import Api
 
-Path = tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Api:
-    path: str
-    """A pattern for the end of the URL's path."""
-    needs: Sequence[str]
-    """A request has one of these fields. Other services have paths such as /messages too."""
-    provider: str
-    operation: str
-    read: Callable[[Reading, Json], None]
-    """Takes in a whole reply, or one event of a stream."""
-    caps: Sequence[Path] = ()
-    """Where the output cap goes, in each spelling. Empty if the API takes none."""
-    least_cap: Callable[[Json], int] = lambda body: 16
-    choices: Sequence[Path] = ()
-    makes_output: bool = True
-    usage_on_request: bool = False
-    """A stream reports usage only with `stream_options.include_usage`."""
-    tool_overhead: int = 30
-    """The tokens of the instructions that the provider adds when a request has tools."""
-
-
-def _above_thinking_budget(body: Json) -> int:
-    return max(16, (count(dig(body, "thinking", "budget_tokens")) or 0) + 1)
-
-
-def _room_for_compaction(body: Json) -> int:
-    items = body.get("input")
-    return 20_000 if isinstance(items, list) and any(dig(i, "type") == "compaction_trigger" for i in items) else 16
-
-
-APIS = (
-    Api(
-        r"/chat/completions",
-        ["messages"],
-        "openai",
-        "chat",
-        reading.chat,
-        caps=[("max_completion_tokens",), ("max_tokens",)],
-        choices=[("n",)],
-        usage_on_request=True,
-    ),
-    Api(
-        r"/completions",
-        ["prompt"],
-        "openai",
-        "text_completion",
-        reading.chat,
-        caps=[("max_tokens",)],
-        choices=[("best_of",), ("n",)],
-        usage_on_request=True,
-    ),
-    Api(
-        r"/responses",
-        ["input", "prompt", "previous_response_id", "conversation", "instructions"],
-        "openai",
-        "chat",
-        reading.responses,
-        caps=[("max_output_tokens",)],
-        least_cap=_room_for_compaction,
-    ),
-    Api(r"/responses/compact", ["input", "previous_response_id"], "openai", "chat", reading.responses),
-    Api(r"/embeddings", ["input"], "openai", "embeddings", reading.chat, makes_output=False),
-    Api(
-        r"/messages|/anthropic/models/[^/]+:(?:rawPredict|streamRawPredict)",
-        ["messages"],
-        "anthropic",
-        "chat",
-        reading.messages,
-        caps=[("max_tokens",)],
-        least_cap=_above_thinking_budget,
-        tool_overhead=700,
-    ),
-    Api(
-        r"/[^/]+:(?:generateContent|streamGenerateContent)",
-        ["contents"],
-        "gcp.gemini",
-        "generate_content",
-        reading.gemini,
-        caps=[
-            ("generationConfig", "maxOutputTokens"),
-            ("generationConfig", "max_output_tokens"),
-            ("generation_config", "max_output_tokens"),
-            ("generation_config", "maxOutputTokens"),
-        ],
-        choices=[
-            ("generationConfig", "candidateCount"),
-            ("generationConfig", "candidate_count"),
-            ("generation_config", "candidate_count"),
-        ],
-    ),
-)
+APIS = (*openai.APIS, *anthropic.APIS, *gemini.APIS)
 
 PROVIDERS = {
     "api.openai.com": "openai",

@@ -8,7 +8,7 @@ from uuid import UUID
 from opentelemetry import trace
 
 from killcord._runs import context, tracing
-from killcord.durable._caller import Caller, is_async
+from killcord.durable._caller import Caller, mode_of
 from killcord.durable._operations.effects import Effect
 from killcord.durable._operations.lookups import Operation, Step
 from killcord.durable._values.encoding import Duration, seconds
@@ -84,7 +84,7 @@ def operation(name: str, *, key: str, perform: Step, **options: Unpack[Options])
     certain that nothing happened; any other error leaves the outcome unknown. If it is `async def`, await this call.
     """
     refuse_unknown(options, Options)
-    caller = Caller(context.require("killcord.operation"), is_async(perform))
+    caller = Caller(context.require("killcord.operation"), mode_of(perform))
     params, approval, requires = options.get("params"), options.get("approval"), options.get("requires", ())
     undo_within, remember = options.get("undo_within"), options.get("remember")
     recorded = Recording.of(params, f"The `params` of operation {name!r}")
@@ -112,4 +112,4 @@ def operation(name: str, *, key: str, perform: Step, **options: Unpack[Options])
     effect = Effect(caller, claim, params, perform, options.get("lookup"), options.get("attempts", ATTEMPTS))
     effect.precondition, effect.approval_wait = options.get("precondition"), seconds(approval.wait) if approval else 0
     effect.hidden = recorded.hidden
-    return caller.run(effect.receipt())
+    return caller.mode.run(effect.receipt())

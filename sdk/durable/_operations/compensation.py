@@ -8,7 +8,7 @@ from killcord._client import client
 from killcord._patches import install
 from killcord._runs import context
 from killcord._runs.scope import Scope
-from killcord.durable._caller import Caller, is_async
+from killcord.durable._caller import Caller, mode_of
 from killcord.durable._operations.api import ATTEMPTS, Terms, refuse_unknown, wire_terms
 from killcord.durable._operations.effects import Effect
 from killcord.durable._operations.lookups import FIRST_POLL, Operation, Recovery, Step, Unreadable
@@ -40,8 +40,8 @@ def compensate(undo: Mapping[str, Undo], *, run_id: str | None = None) -> Any:
     scope = context.current() if run_id else context.require("killcord.durable.compensate with no `run_id`")
     if scope is None or run_id not in (None, scope.run_id):
         scope = Scope(client.current(), run_id or "")
-    caller = Caller(scope, any(is_async(each.perform) for each in undo.values()), despite_kill=True)
-    return caller.run(_unwind(caller, undo))
+    caller = Caller(scope, mode_of(*(each.perform for each in undo.values())), despite_kill=True)
+    return caller.mode.run(_unwind(caller, undo))
 
 
 async def _unwind(caller: Caller, undo: Mapping[str, Undo]) -> list[str]:

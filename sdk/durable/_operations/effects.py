@@ -6,7 +6,6 @@ from typing import Any
 
 from opentelemetry import trace
 
-from killcord._gate.reservation import new_id
 from killcord._runs import context, tracing
 from killcord.durable import _failures
 from killcord.durable._caller import Caller, NeverStarted, replaying
@@ -22,6 +21,7 @@ from killcord.durable._operations.lookups import (
 from killcord.durable.errors import ApprovalRequired, Rejected, Retryable
 from killcord.errors import Halt
 from killcord.protocol import recovery_api
+from killcord.protocol.ids import new_id
 
 
 @dataclass

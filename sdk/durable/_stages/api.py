@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, cast
 
+from killcord._client.mode import ASYNC
 from killcord._runs import context
-from killcord.durable._caller import Caller, is_async
+from killcord.durable._caller import Caller, mode_of
 from killcord.durable._stages.definition import Definition, Degrade
 from killcord.durable._stages.stage_run import StageRun
 from killcord.durable._stages.validators import Validator
@@ -63,8 +64,8 @@ def stage(
         )  # fmt: skip
 
         def start(why: str | None, /, *args: Any, **kwargs: Any) -> Any:
-            caller = Caller(context.require(f"Stage {name or definition.target.name!r}"), is_async(function))
-            return caller.run(StageRun(caller, definition, args, kwargs, why).result())
+            caller = Caller(context.require(f"Stage {name or definition.target.name!r}"), mode_of(function))
+            return caller.mode.run(StageRun(caller, definition, args, kwargs, why).result())
 
         def staged(*args: Any, **kwargs: Any) -> Any:
             return start(None, *args, **kwargs)
@@ -72,7 +73,7 @@ def stage(
         async def async_staged(*args: Any, **kwargs: Any) -> Any:
             return await start(None, *args, **kwargs)
 
-        wrapper = wraps(function)(async_staged if is_async(function) else staged)
+        wrapper = wraps(function)(async_staged if mode_of(function) is ASYNC else staged)
         vars(wrapper).update({"replan": start, DEFINITION: definition})
         return cast(Stage[P], wrapper)
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
 
+from killcord._client.mode import ASYNC
 from killcord._runs import api
-from killcord.durable._caller import REPLAY_VARIABLE, is_async
+from killcord.durable._caller import REPLAY_VARIABLE, mode_of
 from killcord.durable._stages.api import DEFINITION
 from killcord.durable._stages.definition import Definition
 from killcord.durable._stages.identity import RECEIVERS
@@ -39,7 +40,7 @@ def replay(stage: Any, run_id: str, recorded: Mapping[str, Any]) -> tuple[str, s
     os.environ[REPLAY_VARIABLE] = run_id
     with api.run("replay", tags={REPLAY_TAG: run_id} | ({"tenant": tenant} if tenant else {})) as run:
         try:
-            asyncio.run(stage(*args, **kwargs)) if is_async(stage) else stage(*args, **kwargs)
+            asyncio.run(stage(*args, **kwargs)) if mode_of(stage) is ASYNC else stage(*args, **kwargs)
         except KillcordError as error:
             return run.id, str(error)
     return run.id, None

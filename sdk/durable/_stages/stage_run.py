@@ -9,7 +9,6 @@ from typing import Any
 from opentelemetry import trace
 from pydantic import ValidationError
 
-from killcord._gate.reservation import new_id
 from killcord._runs import context, tracing
 from killcord.durable import _failures
 from killcord.durable._caller import Caller
@@ -21,6 +20,7 @@ from killcord.durable._values.recording import Recording
 from killcord.durable.errors import Rejected, Retryable, StageFailed
 from killcord.errors import BudgetExceeded, Halt, KillcordError, SidecarUnavailable
 from killcord.protocol import recovery_api
+from killcord.protocol.ids import new_id
 from killcord.protocol.redaction import safe_text
 
 _REASONS = {"validation": "validation_failed", "mechanical": "attempts_exhausted", "permanent": "not_retryable"}

@@ -164,7 +164,7 @@ def test_only_an_operator_can_approve(ship, operator, sidecar):
     with pytest.raises(ApprovalRequired) as raised:
         ship(carrier.create, approval=Approval("labels"))
     grant = {"id": raised.value.approval_id, "grant": True}
-    as_agent = operator.send("POST", "/v1/approvals/decide", json=grant, headers={"Authorization": None})
+    as_agent = operator.send("POST", "/v1/approvals/decide", json=grant, headers={"Authorization": ""})
     assert (as_agent.status_code // 100, carrier.seen) == (4, [])
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(ship, carrier.create, approval=Approval("labels", wait=30))
