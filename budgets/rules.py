@@ -24,7 +24,9 @@ class Ledger:
         return UnitOfWork(tx, self.policy, self._observers)
 
     def open_run(self, tx: Tx, request: budget_api.OpenRun) -> budget_api.Decision:
-        return lifecycle.open_run(self._unit(tx), request)
+        decision = lifecycle.open_run(unit := self._unit(tx), request)
+        from_metrics.note_traced(tx, [unit.runs[request.id].service or ""])
+        return decision
 
     def end_run(self, tx: Tx, request: budget_api.EndRun) -> budget_api.Decision:
         return lifecycle.end_run(self._unit(tx), request)

@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from prometheus_client import CollectorRegistry, Counter
 
-from killcord.budgets.ledger.accounts import StoredKill
 from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.rules import Ledger
 from killcord.collector import content, secrets
@@ -18,9 +19,11 @@ from killcord.collector.counting import guarded
 from killcord.collector.counting.count import Count
 from killcord.collector.counting.traces import TraceStore
 from killcord.collector.dialects import batch as batches
+from killcord.collector.dialects import logs, token_metrics
 from killcord.collector.dialects.batch import SpanBatch
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.errors import Busy
+from killcord.collector.otlp.receiver import IngestResult
 from killcord.recovery import span_reports
 from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
@@ -31,22 +34,6 @@ SLICE_SPANS = 512
 """The most spans in one transaction, which is the longest that a decision has to wait for ingest."""
 MAX_BACKLOG = 1 << 30
 _IN_HAND = 2
-
-
-@dataclass
-class IngestResult:
-    """What became of one request."""
-
-    rejected: int = 0
-    why: str | None = None
-    kills: dict[str, StoredKill] = field(default_factory=dict)
-    """By run id, for each run of the request that is killed."""
-    warnings: set[str] = field(default_factory=set)
-
-    def add(self, other: "IngestResult") -> None:
-        self.rejected, self.why = self.rejected + other.rejected, self.why or other.why
-        self.kills |= other.kills
-        self.warnings |= other.warnings
 
 
 @dataclass(slots=True)
@@ -95,6 +82,16 @@ class Ingest:
                 finally:
                     self._in_hand -= 1
         return result
+
+    async def submit_logs(self, request: bytes) -> IngestResult:
+        spans = await asyncio.to_thread(lambda: logs.to_spans(decoding.decode(ExportLogsServiceRequest, request)))
+        return await self.submit(spans)
+
+    async def submit_metrics(self, request: bytes) -> IngestResult:
+        read = partial(decoding.decode, ExportMetricsServiceRequest, request)
+        if points := await asyncio.to_thread(lambda: token_metrics.points(read())):
+            await self._db.run(lambda tx: self._ledger.charge_metrics(tx, token_metrics.increases(tx, points)))
+        return IngestResult()
 
     async def _take(self, request: bytes, spans: int) -> IngestResult:
         loop = asyncio.get_running_loop()

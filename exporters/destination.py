@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-import requests
+import httpx2
 
+from killcord.protocol import statuses
 from killcord.storage.database import SECOND, Clock
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class PostResult(NamedTuple):
     @property
     def unavailable(self) -> bool:
         """The trouble is with the endpoint, and not with what it was sent."""
-        return self.status in (None, 429, 502, 503, 504)
+        return self.status is None or self.status in statuses.UNAVAILABLE
 
 
 def backoff(failures: int, longest: int) -> int:
@@ -45,21 +45,20 @@ class Destination:
 
     def __init__(self, name: str, url: str, headers: Mapping[str, str], clock: Clock = time.monotonic_ns) -> None:
         try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and requests.Request("POST", url).prepare()
-        except ValueError:
+            parts = httpx2.URL(url)
+            valid = parts.scheme in ("http", "https") and bool(parts.host) and (parts.port or 0) < 2**16
+        except httpx2.InvalidURL:
             valid = False
         if not valid:
             raise ValueError(f"The {name}'s URL must look like http://HOST:PORT/PATH or https://HOST/PATH.")
         for header, value in headers.items():
             if not all(text.isascii() and text.isprintable() and text == text.strip() for text in (header, value)):
                 raise ValueError(f"The {name}'s header {header!r} must be printable ASCII, with no space around it.")
-        self._name = f"{name} at {parts.hostname}"
+        self._name = f"{name} at {parts.host}"
         self._url = url
         self._clock = clock
-        self._session = requests.Session()
-        self._session.trust_env = parts.hostname not in ("127.0.0.1", "localhost", "::1")
-        self._session.headers.update({"User-Agent": "killcord", **headers})
+        is_local = parts.host in ("127.0.0.1", "localhost", "::1")
+        self._http = httpx2.Client(headers={"User-Agent": "killcord", **headers}, trust_env=not is_local)
         self._failures = 0
         self._paused_at = self._pause = 0
         self._logged_at: int | None = None
@@ -71,17 +70,15 @@ class Destination:
     def post(self, body: bytes, headers: Mapping[str, str]) -> PostResult:
         """Redirects are not followed: the body and its credentials go only where the operator said."""
         try:
-            with self._session.post(
-                self._url, body, headers=headers, timeout=TIMEOUT_SECONDS, allow_redirects=False, stream=True
-            ) as reply:
+            with self._http.stream("POST", self._url, content=body, headers=headers, timeout=TIMEOUT_SECONDS) as reply:
                 wait = reply.headers.get("Retry-After", "")
                 answer = PostResult(
                     reply.status_code,
                     f"answered {reply.status_code}",
                     int(wait[:9]) * SECOND if wait.isdecimal() else 0,
-                    next(reply.iter_content(_REPLY_BYTES), b""),
+                    next(reply.iter_bytes(_REPLY_BYTES), b""),
                 )
-        except requests.RequestException as error:
+        except httpx2.HTTPError as error:
             answer = PostResult(None, f"did not answer ({type(error).__name__})")
         if answer.ok:
             self._failures = 0

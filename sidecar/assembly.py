@@ -64,7 +64,7 @@ class Assembly:
         self.drops_content = redacted = self.folder.drops_content(settings.drop_content)
         self.decisions = Decisions(db, self.ledger, registry, drop_content=redacted)
         self.ingest = ingest = Ingest(db, self.ledger, spool, registry, drop_content=redacted)
-        self.receiver = Receiver(db, self.ledger, ingest, registry)
+        self.receiver = Receiver(ingest, registry)
         ProcessCollector(registry=registry)
         registry.register(metrics := LedgerCollector(db, self.ledger))
 

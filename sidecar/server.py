@@ -21,8 +21,8 @@ from killcord.collector.otlp import grpc
 from killcord.sidecar.api.access import is_loopback
 from killcord.sidecar.api.app import create_app
 from killcord.sidecar.assembly import Assembly
-from killcord.sidecar.cli.output import PrintableFormatter, printable
 from killcord.sidecar.settings import Settings
+from killcord.sidecar.terminal import PrintableFormatter, printable
 
 
 class CannotStart(Exception):

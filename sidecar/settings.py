@@ -24,3 +24,6 @@ class Settings:
     forward_headers: str = field(default="", repr=False)
     agent_token: str | None = field(default=None, repr=False)
     operator_token: str | None = field(default=None, repr=False)
+
+
+DEFAULT_DATA = Path.home() / ".killcord"

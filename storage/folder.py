@@ -109,3 +109,17 @@ class DataFolder:
 
     def close(self) -> None:
         os.close(self._lock)
+
+
+def is_served(data: Path) -> bool:
+    """Whether a sidecar has its lock on the folder, which unlike its announcement cannot outlive it."""
+    if not read_address(data):
+        return False
+    folder = os.open(data, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(folder)
+    return False

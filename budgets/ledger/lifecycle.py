@@ -6,7 +6,6 @@ from killcord.budgets.ledger import bounds, status
 from killcord.budgets.ledger.accounts import RunAccount, StoredKill, StoredRun
 from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
 from killcord.budgets.policy.dimensions import SPEND, Limits, from_wire
-from killcord.budgets.usage import from_metrics
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.storage.database import DAY, Tx
@@ -63,9 +62,7 @@ def open_run(unit: UnitOfWork, request: budget_api.OpenRun) -> budget_api.Decisi
     if not run.account.kill:
         run.running, run.straggling = True, False
     take_up(unit, run, [])
-    decision = _decide(unit, run, [])
-    from_metrics.note_traced(unit.tx, [run.service or ""])
-    return decision
+    return _decide(unit, run, [])
 
 
 def _check_identity(run: StoredRun, inherited: dict[str, str], given: dict[str, str]) -> None:

@@ -109,3 +109,11 @@ def text(column: pa.Array) -> pa.Array:
     except pa.ArrowInvalid:
         values = column.to_pylist()
         return pa.array([None if value is None else value.decode(errors="replace") for value in values], pa.string())
+
+
+def decode(request_type: Any, request: bytes) -> Any:
+    size_check.check_protobuf(request)
+    try:
+        return request_type.FromString(request)
+    except DecodeError as error:
+        raise Malformed(f"The body is not an OTLP {request_type.__name__}: {error}") from error

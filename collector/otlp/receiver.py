@@ -1,24 +1,20 @@
 """What OTLP's two transports share: a request's bytes in, a response message out."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 from urllib.parse import quote
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs_pb
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_pb
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from killcord.budgets.rules import Ledger
-from killcord.collector.dialects import logs, token_metrics
-from killcord.collector.ingest import Ingest, IngestResult
-from killcord.collector.otlp import errors, size_check
-from killcord.collector.otlp.errors import Busy, Malformed, Refusal
-from killcord.storage.database import Database
+from killcord.budgets.ledger.accounts import StoredKill
+from killcord.collector.otlp import errors
+from killcord.collector.otlp.errors import Busy, Refusal
 
 MAX_REQUEST_BYTES = 64 << 20
 """After decompression."""
@@ -26,6 +22,30 @@ MAX_QUEUED_BYTES = 64 << 20
 KILL_HEADER = "killcord-kill"
 _KILLS_NAMED = 10
 _HEADER_BYTES = 4000
+
+
+@dataclass
+class IngestResult:
+    """What became of one request."""
+
+    rejected: int = 0
+    why: str | None = None
+    kills: dict[str, StoredKill] = field(default_factory=dict)
+    """By run id, for each run of the request that is killed."""
+    warnings: set[str] = field(default_factory=set)
+
+    def add(self, other: "IngestResult") -> None:
+        self.rejected, self.why = self.rejected + other.rejected, self.why or other.why
+        self.kills |= other.kills
+        self.warnings |= other.warnings
+
+
+class Consumer(Protocol):
+    async def submit(self, request: bytes) -> IngestResult: ...
+
+    async def submit_logs(self, request: bytes) -> IngestResult: ...
+
+    async def submit_metrics(self, request: bytes) -> IngestResult: ...
 
 
 @dataclass(frozen=True)
@@ -44,13 +64,12 @@ class ExportReply:
 
 
 class Receiver:
-    def __init__(self, db: Database, ledger: Ledger, ingest: Ingest, registry: CollectorRegistry) -> None:
-        self._db, self._ledger, self._ingest = db, ledger, ingest
+    def __init__(self, ingest: Consumer, registry: CollectorRegistry) -> None:
         self._queued = 0
         self.signals = (
             _signal("traces", trace_pb, "Trace", ingest.submit),
-            _signal("logs", logs_pb, "Logs", self._accept_logs),
-            _signal("metrics", metrics_pb, "Metrics", self._accept_metrics),
+            _signal("logs", logs_pb, "Logs", ingest.submit_logs),
+            _signal("metrics", metrics_pb, "Metrics", ingest.submit_metrics),
         )
         queued = Gauge("killcord_ingest_queue_bytes", "OTLP requests that are not yet committed.", registry=registry)
         queued.set_function(lambda: self._queued)
@@ -94,28 +113,8 @@ class Receiver:
             kills.pop()
         return ExportReply(response, {KILL_HEADER: ",".join(kills)} if kills else {})
 
-    async def _accept_logs(self, request: bytes) -> IngestResult:
-        spans = await asyncio.to_thread(lambda: logs.to_spans(_decode(logs_pb.ExportLogsServiceRequest, request)))
-        return await self._ingest.submit(spans)
-
-    async def _accept_metrics(self, request: bytes) -> IngestResult:
-        points = await asyncio.to_thread(
-            lambda: token_metrics.points(_decode(metrics_pb.ExportMetricsServiceRequest, request))
-        )
-        if points:
-            await self._db.run(lambda tx: self._ledger.charge_metrics(tx, token_metrics.increases(tx, points)))
-        return IngestResult()
-
 
 def _signal(path: str, module: Any, name: str, accept: Callable[[bytes], Awaitable[IngestResult]]) -> Signal:
     service = module.DESCRIPTOR.services_by_name[f"{name}Service"].full_name
     request, response = (getattr(module, f"Export{name}Service{part}") for part in ("Request", "Response"))
     return Signal(f"/v1/{path}", service, request, response, accept)
-
-
-def _decode(request_type: Any, request: bytes) -> Any:
-    size_check.check_protobuf(request)
-    try:
-        return request_type.FromString(request)
-    except DecodeError as error:
-        raise Malformed(f"The body is not an OTLP {request_type.__name__}: {error}") from error

@@ -63,7 +63,7 @@ class DeadLetterView(ApiReply):
 class WholeDeadLetter(DeadLetterView):
     input: Any
     attempts: list[dict[str, Any]]
-    """Each has the fields of `killcord.durable.wire.Failure`."""
+    """Each has the fields of `killcord.protocol.recovery_api.Failure`."""
 
 
 class Pattern(ApiReply):

@@ -21,7 +21,7 @@ class StoredStage(msgspec.Struct, array_like=True, gc=False):
     """The latest version of the plan in which the result was made or used."""
     dead_letter: str | None = None
     maker: dict[str, str] | None = None
-    """A `wire.Maker`. None while only shims of release 0.1.0 have asked for it."""
+    """A `recovery_api.Maker`. None while only shims of release 0.1.0 have asked for it."""
     seals: list[str | None] = msgspec.field(default_factory=lambda: [None])
     """Those of the inputs, the latest first. None stands for any."""
     kinds: dict[str, list[str]] = {}

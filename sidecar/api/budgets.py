@@ -1,4 +1,4 @@
-"""The routes of `killcord.wire`."""
+"""The routes of `killcord.protocol.budget_api`."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The routes of `killcord.durable.wire`, and those by which an operator deals with what needs a person."""
+"""The routes of `killcord.protocol.recovery_api`, and those by which an operator deals with what needs a person."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from killcord.budgets.policy.quantities import parse_seconds
-from killcord.sidecar.cli.options import CommandError, Format
-from killcord.sidecar.cli.output import printable, show
+from killcord.sidecar.cli.options import Format
+from killcord.sidecar.cli.output import show
+from killcord.sidecar.terminal import CommandError, warn
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -74,14 +75,6 @@ def moment(text: str | None, option: str, default: datetime = EPOCH) -> datetime
 
 def nanoseconds(when: datetime) -> int:
     return (when - EPOCH) // timedelta(microseconds=1) * 1000
-
-
-def say(text: str = "") -> None:
-    print(printable(text))
-
-
-def warn(text: str) -> None:
-    print(printable(text), file=sys.stderr)
 
 
 def counted(number: int, noun: str) -> str:

@@ -20,9 +20,7 @@ from killcord.sidecar.cli.commands import (
     serve,
     sql,
 )
-from killcord.sidecar.cli.common import warn
-from killcord.sidecar.cli.options import CommandError
-from killcord.sidecar.cli.output import PrintableFormatter
+from killcord.sidecar.terminal import CommandError, PrintableFormatter, warn
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for topic in (demo, serve, console, run, runs, control, recovery, review, policy, imports, sql):

@@ -1,30 +1,15 @@
 """How a command reaches a running sidecar as its operator."""
 
-import fcntl
 import getpass
 import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests
+import httpx2
 
-from killcord.sidecar.cli.options import CommandError
-from killcord.storage.folder import read_address, read_operator_token
-
-
-def is_served(data: Path) -> bool:
-    """Whether a sidecar has its lock on the folder, which unlike its announcement cannot outlive it."""
-    if not read_address(data):
-        return False
-    folder = os.open(data, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(folder)
-    return False
+from killcord.sidecar.terminal import CommandError
+from killcord.storage.folder import is_served, read_address, read_operator_token
 
 
 def _user_name() -> str:
@@ -46,11 +31,10 @@ class Operator:
         # The folder's token is for this machine's sidecar, and goes to no other host.
         is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1") or self.url == local
         token = os.environ.get("KILLCORD_OPERATOR_TOKEN") or (read_operator_token(data) if is_local else None)
-        self.session = requests.Session()
-        self.session.trust_env = not is_local
         # An agent's token is enough to read a run or to import, and the sidecar says when it is not.
-        if token := token or os.environ.get("KILLCORD_TOKEN", "").strip():
-            self.session.headers["Authorization"] = f"Bearer {token}"
+        self.token = token or os.environ.get("KILLCORD_TOKEN", "").strip()
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        self._http = httpx2.Client(headers=headers, timeout=60, trust_env=not is_local, follow_redirects=True)
 
     def serves_folder(self) -> bool:
         """Whether this is the sidecar that has the data folder now."""
@@ -62,24 +46,26 @@ class Operator:
         return ours == theirs
 
     def get(self, path: str, **params: Any) -> Any:
-        return self.read(self.send("GET", path, params=params))
+        return self.read(
+            self.send("GET", path, params={key: value for key, value in params.items() if value is not None})
+        )
 
     def post(self, path: str, body: Any) -> Any:
         return self.read(self.send("POST", path, json=body))
 
-    def send(self, method: str, path: str, **options: Any) -> requests.Response:
+    def send(self, method: str, path: str, **options: Any) -> httpx2.Response:
         try:
-            return self.session.request(method, self.url + path, timeout=60, **options)
-        except requests.RequestException as error:
+            return self._http.request(method, self.url + path, **options)
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise CommandError(
                 f"No sidecar answers at {self.url}. Start one with `killcord serve`, or name yours with --url."
             ) from error
 
-    def read(self, reply: requests.Response) -> Any:
+    def read(self, reply: httpx2.Response) -> Any:
         """The reply's JSON. A refusal is raised, with its message."""
         try:
             body = reply.json() if reply.content else None
-            if reply.ok:
+            if reply.is_success:
                 return body
             raise CommandError(body["message"])  # type: ignore[index]
         except (ValueError, KeyError, TypeError) as error:

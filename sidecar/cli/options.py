@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-DEFAULT_DATA = Path.home() / ".killcord"
+from killcord.sidecar.terminal import CommandError
 
 
 class Format(StrEnum):
@@ -24,10 +24,6 @@ UrlOption = Annotated[
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="A table for people, or csv or json for scripts.")]
 TagOption = Annotated[list[str] | None, typer.Option("--tag", metavar="NAME=VALUE", help="A tag, such as a tenant.")]
-
-
-class CommandError(Exception):
-    """A mistake that the user can mend. It is printed as one message, with no traceback, and the exit status is 1."""
 
 
 def parse_tags(pairs: list[str] | None) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import math
 import re
 import sys
@@ -13,28 +12,16 @@ from itertools import islice
 from typing import Any
 
 from killcord.sidecar.cli.options import Format
+from killcord.sidecar.terminal import printable
 
 TABLE_ROWS = 1000
 _CELL_CHARACTERS = 2000
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def show(columns: Sequence[str], rows: Iterable[Sequence[Any]], format: Format | str = Format.TABLE) -> None:
     """CSV and JSON are written as the rows come. A table stops after `TABLE_ROWS`, and says so."""
     {Format.TABLE: _table, Format.CSV: _csv, Format.JSON: _json}[Format(format)](columns, rows)
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that it cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-class PrintableFormatter(logging.Formatter):
-    """For a log, which ends up on a terminal even if it is written to a file first."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,6 +1,7 @@
 """A tour with no key and no network: one healthy job and three runaways, against a scripted provider."""
 
 import asyncio
+import json
 import os
 import shlex
 import sys
@@ -12,19 +13,32 @@ from pathlib import Path
 import httpx2
 
 import killcord
+from killcord._client.process import SidecarProcess
 from killcord.sidecar.cli.output import show
-from killcord.testing import MockProvider, Reply, Request, Sidecar
 
 _COST_BY_AGENT = """
     SELECT runs.name AS run, agent, model, count(*) AS steps,
            sum(calls.input_tokens + calls.output_tokens) AS tokens, round(sum(calls.usd), 4) AS usd
     FROM calls JOIN runs USING (run_id) GROUP BY ALL ORDER BY min(calls.started_at)
 """
+_REPLY_TOKENS = 260
 _NOTE = "The customer says that the pump stopped after the last firmware update and asks for a replacement. "
 
 
-def _script(request: Request) -> Reply:
-    return Reply(_NOTE * 12, output_tokens=260, delay=3600 if request.model == "o3" else 0.02)
+class _Provider:
+    """Answers as OpenAI's chat API does, inside this process. It never answers for o3."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+
+    async def answer(self, request: httpx2.Request) -> httpx2.Response:
+        self.requests += 1
+        body = json.loads(request.content)
+        await asyncio.sleep(3600 if body["model"] == "o3" else 0.02)
+        written = min(_REPLY_TOKENS, body.get("max_completion_tokens", _REPLY_TOKENS))
+        choice = {"message": {"content": _NOTE * 12}, "finish_reason": "length" if written < _REPLY_TOKENS else "stop"}
+        usage = {"prompt_tokens": len(body["messages"][0]["content"]) // 4, "completion_tokens": written}
+        return httpx2.Response(200, json={"model": body["model"], "choices": [choice], "usage": usage})
 
 
 class _Agents:
@@ -67,19 +81,20 @@ class _Agents:
             await self.ask("Think it over.", "o3")
 
 
-async def _tour(provider: MockProvider) -> None:
+async def _tour(provider: _Provider) -> None:
     async def attempt(title: str, run: killcord.Run, job: Callable[[], Awaitable[None]]) -> None:
         print(f"\n{title}")
-        before = len(provider.requests)
+        before = provider.requests
         try:
             async with run:
                 await job()
             print("  Finished within its budget.")
         except killcord.BudgetExceeded as kill:
             print(f"  KILLED: {kill.reason}\n  {kill}")
-        print(f"  Requests that reached the provider: {len(provider.requests) - before}")
+        print(f"  Requests that reached the provider: {provider.requests - before}")
 
-    async with httpx2.AsyncClient(base_url=provider.openai_url, timeout=None, trust_env=False) as http:
+    transport = httpx2.MockTransport(provider.answer)
+    async with httpx2.AsyncClient(base_url="http://provider.invalid", transport=transport) as http:
         agents, run = _Agents(http), killcord.run
         await attempt("1. Three agents answer a ticket, with $0.50.", run("triage", usd=0.50), agents.triage)
         await attempt("2. A critic is never satisfied, with 5 steps.", run("review", steps=5), agents.never_satisfied)
@@ -95,9 +110,9 @@ def demo(data: Path, *, stay: bool) -> None:
         del os.environ[name]
     os.environ["OTEL_SERVICE_NAME"] = "demo"
     print("Starting a sidecar and a scripted model provider on this machine...", flush=True)
-    with MockProvider(_script) as provider, Sidecar(data, args=["--on-demand"]) as sidecar:
+    with SidecarProcess(data, args=["--on-demand"]) as sidecar:
         os.environ["KILLCORD_URL"] = sidecar.url
-        asyncio.run(_tour(provider))
+        asyncio.run(_tour(_Provider()))
         if stay:
             print(f"\nThe console is at {sidecar.url}/#token={sidecar.operator_token}\nCtrl-C stops it.", flush=True)
             with suppress(KeyboardInterrupt):

@@ -16,10 +16,9 @@ from killcord.budgets.policy.dimensions import DIMENSIONS
 from killcord.budgets.policy.quantities import PARSERS
 from killcord.errors import BudgetExceeded, KillcordError
 from killcord.protocol.budget_api import RunStatus, Used
-from killcord.sidecar.cli.common import warn
-from killcord.sidecar.cli.options import CommandError
 from killcord.sidecar.launcher.group import supervise
 from killcord.sidecar.launcher.on_demand import sidecar_for
+from killcord.sidecar.terminal import CommandError, warn
 
 KILLED = 124
 _BATCH_DELAY_MS = "50"

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from killcord._client import client
 from killcord._client.client import Ask
+from killcord._client.process import SidecarProcess
 from killcord.errors import KillcordError, SidecarRefused
 from killcord.protocol.budget_api import Changes
-from killcord.sidecar.cli.operator import is_served
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError
-from killcord.storage.folder import read_address
-from killcord.testing.sidecar import Sidecar
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError
+from killcord.storage.folder import is_served, read_address
 
 _STOP_SECONDS = 30
 
@@ -40,7 +40,7 @@ def sidecar_for(data: Path, url: str | None, policy: Path | None) -> Iterator[st
         with _exclusively(data):
             fcntl.flock(users, fcntl.LOCK_SH)
             if not is_served(data):
-                Sidecar(data, policy=policy, args=["--on-demand"], detached=True).start()
+                SidecarProcess(data, policy=policy, args=["--on-demand"], detached=True).start()
                 started_on_demand.write_text(str(_announced_pid(data)))
             else:
                 _refuse_policy(policy, str(read_address(data)))

@@ -23,6 +23,8 @@ def test_work_is_done_here_when_the_process_dies_and_then_in_a_new_one(monkeypat
 
 
 def test_the_process_does_not_outlive_a_parent_that_dies():
-    code = f"import os, {worker.__name__} as w; h = w.Worker(); print(h.call(os.getpid), flush=True); os._exit(1)"
+    code = (
+        f"import os, {worker.__name__} as w; h = w.WorkerProcess(); print(h.call(os.getpid), flush=True); os._exit(1)"
+    )
     pid = int(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE).stdout)
     eventually(lambda: all(p.info["status"] == "zombie" for p in psutil.process_iter(["status"]) if p.pid == pid))

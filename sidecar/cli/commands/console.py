@@ -13,7 +13,8 @@ from urllib.parse import quote
 
 import typer
 
-from killcord.sidecar.cli.options import DEFAULT_DATA, DataOption, UrlOption
+from killcord.sidecar.cli.options import DataOption, UrlOption
+from killcord.sidecar.settings import DEFAULT_DATA
 
 app = typer.Typer()
 
@@ -31,8 +32,7 @@ def console(
 
     operator = Operator(data, url)
     operator.get("/v1/console/now")
-    token = str(operator.session.headers["Authorization"]).removeprefix("Bearer ")
-    link = f"{operator.url}/#token={quote(token, safe='')}"
+    link = f"{operator.url}/#token={quote(operator.token, safe='')}"
     typer.echo(link)
     if browser and (sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))):
         _open(link)

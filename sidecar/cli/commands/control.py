@@ -7,8 +7,10 @@ import typer
 from typer import Argument, Option
 
 from killcord.budgets.policy import quantities
-from killcord.sidecar.cli.common import say, show_rows
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.common import show_rows
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, say
 
 app = typer.Typer()
 

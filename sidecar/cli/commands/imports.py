@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from killcord.sidecar.cli.common import counted, open_history, say
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.common import counted, open_history
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
 from killcord.sidecar.cli.output import show
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, say
 
 if TYPE_CHECKING:
     from killcord.sidecar.cli.importing.job import Import, ImportCounts
@@ -74,8 +76,9 @@ def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Targ
     """With its name, and whether the data folder's history is its own."""
     from killcord.exporters.history.files.store import POINTER
     from killcord.sidecar.cli.importing.targets import InProcessTarget, RunningTarget
-    from killcord.sidecar.cli.operator import Operator, is_served
+    from killcord.sidecar.cli.operator import Operator
     from killcord.sidecar.settings import Settings
+    from killcord.storage.folder import is_served
 
     if url or is_served(data):
         operator = Operator(data, url)

@@ -18,13 +18,13 @@ from killcord.sidecar.cli.common import (
     moment,
     nanoseconds,
     open_history,
-    say,
     show_record,
     show_rows,
     show_table,
-    warn,
 )
-from killcord.sidecar.cli.options import DEFAULT_DATA, Format, FormatOption, TagOption, parse_tags
+from killcord.sidecar.cli.options import Format, FormatOption, TagOption, parse_tags
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import say, warn
 
 if TYPE_CHECKING:
     from killcord.budgets.policy.model import Policy

@@ -11,9 +11,11 @@ import typer
 
 from killcord.budgets.policy.quantities import parse_seconds
 from killcord.sidecar.cli.commands import replay
-from killcord.sidecar.cli.common import say, show_rows, show_table
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.common import show_rows, show_table
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
 from killcord.sidecar.cli.output import show
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, say
 
 if TYPE_CHECKING:
     from killcord.sidecar.cli.operator import Operator

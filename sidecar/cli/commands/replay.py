@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, UrlOption
+from killcord.sidecar.cli.options import DataOption, UrlOption
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError
 
 
 def replay(

@@ -13,12 +13,13 @@ from killcord.sidecar.cli.common import (
     dollars,
     moment,
     open_history,
-    say,
     show_record,
     show_rows,
     show_table,
 )
-from killcord.sidecar.cli.options import DEFAULT_DATA, Format, FormatOption
+from killcord.sidecar.cli.options import Format, FormatOption
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import say
 
 app = typer.Typer()
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from killcord.sidecar.cli.options import DEFAULT_DATA, DataOption, TagOption, UrlOption, parse_tags
+from killcord.sidecar.cli.options import DataOption, TagOption, UrlOption, parse_tags
+from killcord.sidecar.settings import DEFAULT_DATA
 
 app = typer.Typer()
 

@@ -18,14 +18,14 @@ from killcord.sidecar.cli.common import (
     counted,
     moment,
     open_history,
-    say,
     show_record,
     show_rows,
     show_table,
-    warn,
 )
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, Format, FormatOption, TagOption, parse_tags
+from killcord.sidecar.cli.options import Format, FormatOption, TagOption, parse_tags
 from killcord.sidecar.cli.output import TABLE_ROWS
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, say, warn
 
 app = typer.Typer()
 runs = typer.Typer(help="List, show and watch runs.")

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption
-from killcord.sidecar.settings import Settings
+from killcord.sidecar.cli.options import DataOption
+from killcord.sidecar.settings import DEFAULT_DATA, Settings
+from killcord.sidecar.terminal import CommandError
 
 app = typer.Typer()
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from killcord.sidecar.cli.common import warn
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, Format, FormatOption
-from killcord.sidecar.cli.output import printable, show
+from killcord.sidecar.cli.options import Format, FormatOption
+from killcord.sidecar.cli.output import show
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, printable, warn
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -13,8 +13,10 @@ from urllib.parse import quote
 import typer
 from typer import Option
 
-from killcord.sidecar.cli.common import counted, say, show_rows, show_table, warn
-from killcord.sidecar.cli.options import DEFAULT_DATA, CommandError, DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.common import counted, show_rows, show_table
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.settings import DEFAULT_DATA
+from killcord.sidecar.terminal import CommandError, say, warn
 
 if TYPE_CHECKING:
     from killcord.sidecar.cli.operator import Operator

@@ -13,9 +13,9 @@ from killcord.collector.content import drop_content
 from killcord.collector.otlp import decoding, file_formats
 from killcord.collector.otlp.errors import Malformed
 from killcord.collector.otlp.file_formats import Fault
-from killcord.sidecar.cli.common import warn
 from killcord.sidecar.cli.importing import signals
 from killcord.sidecar.cli.importing.targets import Target
+from killcord.sidecar.terminal import warn
 from killcord.storage.queues.batches import chunks
 
 BATCH_BYTES = 16 << 20

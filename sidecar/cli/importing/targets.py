@@ -6,20 +6,18 @@ import re
 import time
 from typing import Protocol
 
-import requests
-from google.protobuf.message import DecodeError
-from google.rpc.status_pb2 import Status
+import httpx2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from killcord.collector.otlp.errors import RETRY_SECONDS, Malformed
+from killcord.protocol import statuses
 from killcord.sidecar.cli.operator import Operator
-from killcord.sidecar.cli.options import CommandError
 from killcord.sidecar.settings import Settings
+from killcord.sidecar.terminal import CommandError
 from killcord.storage.database import Unavailable
 
 PATIENCE_SECONDS = 120
 _CATCH_UP_SECONDS = 60
-_PASSING = (429, 502, 503, 504)
 _LAG = re.compile(r"^killcord_history_lag_seconds (\S+)$", re.MULTILINE)
 
 
@@ -40,25 +38,25 @@ class RunningTarget:
         reply = self._post(path, request)
         if reply.status_code in (400, 413):
             raise Malformed(f"was refused: {_message(reply)}")
-        if not reply.ok or "protobuf" not in reply.headers.get("content-type", ""):
+        if not reply.is_success or "protobuf" not in reply.headers.get("content-type", ""):
             self._operator.read(reply)
             raise CommandError(f"{self._operator.url} does not answer as an OTLP receiver.")
         self._last_sent = time.monotonic()
         return _refused(ExportTraceServiceResponse.FromString(reply.content))
 
-    def _post(self, path: str, request: bytes) -> requests.Response:
+    def _post(self, path: str, request: bytes) -> httpx2.Response:
         """Waits out back-pressure and, once the sidecar has answered, a restart."""
         until = time.monotonic() + self._patience
         while True:
             try:
                 headers = {"Content-Type": "application/x-protobuf"}
-                reply = self._operator.send("POST", path, data=request, headers=headers)
+                reply = self._operator.send("POST", path, content=request, headers=headers)
             except CommandError:
                 if self._last_sent is None or time.monotonic() > until:
                     raise
                 time.sleep(RETRY_SECONDS)
                 continue
-            if reply.status_code not in _PASSING:
+            if reply.status_code not in statuses.UNAVAILABLE:
                 return reply
             if time.monotonic() > until:
                 raise CommandError(f"The sidecar has been busy for {self._patience:g} s: {_message(reply)}")
@@ -111,8 +109,5 @@ def _refused(response: ExportTraceServiceResponse) -> tuple[int, str]:
     return response.partial_success.rejected_spans, response.partial_success.error_message.partition("\n")[0]
 
 
-def _message(reply: requests.Response) -> str:
-    try:
-        return str(Status.FromString(reply.content).message) or reply.reason
-    except DecodeError:
-        return reply.reason
+def _message(reply: httpx2.Response) -> str:
+    return statuses.otlp_message(reply.content) or reply.reason_phrase
