@@ -12,6 +12,7 @@ from killcord._client.mode import SYNC, Mode, run_sync
 from killcord._client.threads import BackgroundThread, log
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
 from killcord.protocol.budget_api import Decision, EndAgent, EndRun, Renew, Reserve, Settle
+from killcord.protocol.redaction import without_own_keys
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
@@ -77,12 +78,8 @@ class Sender:
                     self._unsent.pop(key, None)
 
     async def _send_spans(self, mode: Mode, spans: "list[ReadableSpan]", patience: float | None) -> None:
-        from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-
         try:
-            await self._client.ask(
-                mode, Ask("/v1/traces", encode_spans(spans).SerializeToString(), None, patience, _FLUSH_TIMEOUT)
-            )
+            await self._client.ask(mode, Ask("/v1/traces", _encode(spans), None, patience, _FLUSH_TIMEOUT))
         except SidecarUnavailable:
             raise
         except Exception as error:
@@ -121,6 +118,20 @@ class Sender:
     def forget_parent(self) -> None:
         for inherited in (self._leases, self._unsent, self._spans):
             inherited.clear()
+
+
+def _encode(spans: "list[ReadableSpan]") -> bytes:
+    """The sidecar redacts errors too, but only this process knows the keys in its environment."""
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+    request = encode_spans(spans)
+    for span in (span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans):
+        if span.status.message:
+            span.status.message = without_own_keys(span.status.message)
+        for each in (each for event in span.events for each in event.attributes):
+            if each.key.startswith("exception.") and each.value.string_value:
+                each.value.string_value = without_own_keys(each.value.string_value)
+    return request.SerializeToString()
 
 
 _senders: dict[Client, Sender] = {}

@@ -22,23 +22,32 @@ _SECRET = (
 _SHORT = r"(?:token|sig|signature|auth|pass|jwt)"
 _QUOTE = r"""\\?['"]"""
 _VALUE = rf"""(?:b?(?P<quote>{_QUOTE}))?(?P<secret>(?(quote)(?:(?!(?P=quote))[^\n])+|[^\s&'"]*[^\s&'",;)\]}}]))"""
-_SENTENCE = r"(?-i:[A-Z][a-z]+ [a-z]+)"
-"""As in "password: Field required", which is no password."""
+_SENTENCE = (
+    r"(?:(?-i:[A-Z][a-z]+ [a-z]+)|(?:access|cannot|could|denied|expired|failed|field|incorrect|invalid|is|missing|"
+    r"must|no|not|permission|required|too|unknown|wrong)(?= [a-z]|$))"
+)
+"""As in "password: Field required" or "secret: permission denied", which quote no secret."""
+_DATA_KEY = r"(?:cache|group|idempotency|object|order|page|partition|primary|routing|sort|start)[-_]?key"
+"""Keys that unlock nothing."""
 _HAS_DIGIT = r"(?=[\w.~+/=-]{0,200}\d)"
 
 _NAMED = [
     rf"(?:authorization|cookie){_QUOTE}\s?[:,]\s?{_VALUE}",
-    r"""(?:authorization|cookie) ?[:=] ?(?P<secret>[^\n'"]+)""",
+    rf"""(?:authorization|cookie) ?[:=] ?(?! |{_SENTENCE})(?P<secret>[^\n'"]+)""",
+    rf"(?:header value:?|percent-encoded token:) (?=b?{_QUOTE}){_VALUE}",
     rf"{_SECRET}(?:{_QUOTE})?(?:=| = | ?: ?(?! |{_SENTENCE})){_VALUE}",
     rf"(?:{_SECRET}|(?<![\w-])--[\w-]{{0,32}}(?:key|{_SHORT})){_QUOTE}, ?(?=b?{_QUOTE}){_VALUE}",
     rf"(?<![\w-])--[\w-]{{0,32}}(?:{_SECRET}|key|{_SHORT})[= ](?!-){_VALUE}",
     rf"(?<![a-z]){_SHORT}(?:=|{_QUOTE}: ?){_VALUE}",
-    r"""[?&](?:[\w.-]{0,32}key|code)=(?P<secret>[^&\s'"]+)""",
+    rf"""[?&](?!{_DATA_KEY}=)(?:[\w.-]{{0,32}}key|code|appid)=(?P<secret>[^&\s'"]+)""",
+    rf"""(?:%3F|%26)[\w.-]{{0,32}}(?:{_SECRET}|key|{_SHORT})%3D(?P<secret>(?:(?!%26)[^&\s'"])+)""",
     rf"(?:api[-_ ]?key(?: provided| is)?:?|token:?|basic) {_HAS_DIGIT}(?P<secret>[\w.~+/=*-]{{16,}})",
     r"bearer(?: |%20)(?P<secret>[\w.~+/=%-]{8,})",
     r"""://(?P<secret>[^/\s'"]{1,512})(?=@)""",
+    r"""://(?P<secret>[^/\s:'"[]{1,128}:(?!\d{1,5}[/?#])[^\s'"]{1,512})(?=@)""",
+    r"""\b(?:mysql\w{0,8}|mariadb)\b[^\n]{0,200}?[ '"]-p(?P<secret>[^\s'"]+)""",
     rf"""(?<![\w-])(?:-u|--user)(?: |{_QUOTE}, ?{_QUOTE})[^\s:'"]{{1,128}}:(?P<secret>[^\s'"]+)""",
-    r"(?:hooks\.slack\.com/\w+/|discord\.com/api/webhooks/|api\.telegram\.org/bot)(?P<secret>[\w/:-]+)",
+    r"(?:hooks\.slack\.com/\w+/|discord\.com/api/webhooks/|/bot(?=\d{6,12}:))(?P<secret>[\w/:-]+)",
 ]
 _SHAPED = [
     r"\b(?P<secret>(?:sk-|[sr]k_(?:live|test)_|whsec_|AIza|gh[opsur]_|github_pat_|glpat-|xox[a-z]-)[\w*-]{8,})",
@@ -51,11 +60,11 @@ _PATTERNS = [*(re.compile(pattern, re.IGNORECASE) for pattern in _NAMED), *map(r
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----(?P<secret>[\w\s+/=\\]+)")
 _CLUES = re.compile(
     r"key|token|pass|pwd|secret|sig|auth|cred|cookie|jwt|code=|basic |bearer|@|-u|hooks|/bot|input_value|"
-    r"k-|k_[lt]|whsec_|aiza|gh._|pat[_-]|xox|hf_|gsk_|xai-|pplx-|r8_|a[ks]ia|ya29|eyj"
+    r"header value|appid|mysql|mariadb|k-|k_[lt]|whsec_|aiza|gh._|pat[_-]|xox|hf_|gsk_|xai-|pplx-|r8_|a[ks]ia|ya29|eyj"
 )
 """Each pattern needs one of these, in lower case. Most lines have none, and this is far quicker than the patterns."""
 _REMEMBERED_LINE = 512
-_SECRET_VARIABLE = re.compile(rf"(?:{_SECRET}|_key|^token)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"(?!.*{_DATA_KEY}$)(?:.*{_SECRET}|.*_key|token)", re.IGNORECASE)
 _SHORTEST_VARIABLE = 12
 _TYPE = re.compile(r"(?:[a-z_][\w.]{0,80}\.)?_?[A-Z]\w{0,80}")
 _ERROR_TYPE = re.compile(r"Error|Exception|Exceeded|Failed|Unknown|Required|Conflict|Rejected|Retryable|Timeout|Exit")
@@ -110,8 +119,13 @@ def error_text(error: BaseException) -> str:
 
 def safe_text(text: str) -> str:
     """For the shim, which also knows the keys in its own environment, whatever they look like."""
-    text = text[: 4 * MAX_ERROR].encode(errors="replace").decode()
+    return redact(without_own_keys(text[: 4 * MAX_ERROR].encode(errors="replace").decode()))[:MAX_ERROR]
+
+
+def without_own_keys(text: str) -> str:
+    """Removes the values of this process's secret environment variables."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_VARIABLE and value in text and _SECRET_VARIABLE.search(name):
-            text = text.replace(value, REMOVED)
-    return redact(text)[:MAX_ERROR]
+        # A mounted secret file often ends in a newline.
+        if len(key := value.strip()) >= _SHORTEST_VARIABLE and key in text and _SECRET_VARIABLE.fullmatch(name):
+            text = text.replace(key, REMOVED)
+    return text

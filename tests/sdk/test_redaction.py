@@ -39,10 +39,23 @@ LEAKS = [
     *(f"refused {prefix}{S}" for prefix in ("sk-ant-", "sk_live_", "AIza", "ghp_", "xoxb-", "whsec_")),
     f"refused eyJhbGciOiJIUzI1NiJ9.{S}.{S}",
     f"for url: https://hooks.slack.com/services/T0/B0/{S}",
+    f"Illegal header value b'{S}\\n'",
+    f"Invalid leading whitespace in header value: '{S}\\n'",
+    f"https://h/login?next=https%3A%2F%2Fh%2Fx%3Ftoken%3D{S}%26page%3D2",
+    f"amqp://bob:ab/c#{S}@queue",
+    'invalid percent-encoded token: "FAKE%zz"',
+    str(subprocess.CalledProcessError(1, ["mysql", "-uroot", f"-p{S}"])),
+    f"Max retries exceeded with url: /bot123456789:{S}/sendMessage",
+    f"https://h/weather?q=Oslo&appid={S}",
+    f"password: no{S}",
     f"-----BEGIN RSA PRIVATE KEY-----\n{S}\n{S}\n-----END RSA PRIVATE KEY-----",
 ]
 HARMLESS = [
     "KeyError: 'order'",
+    "Could not read secret: permission denied",
+    "password: field required",
+    "Authorization: denied for user bob",
+    "https://h:8443/orders?sort_key=name&to=jo@example.com",
     "password: Field required; api_key: Input should be a valid string",
     "max_tokens: 100 is too large; input_tokens=5, max_output_tokens=7",
     "SyntaxError: Unexpected token: <",
@@ -83,6 +96,12 @@ def test_secrets_are_found_in_any_company():
 def test_the_shim_removes_the_keys_of_its_own_environment(monkeypatch):
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "0123456789abcdef0123")
     assert error_text(OSError("0123456789abcdef0123 was refused")) == f"OSError: {REMOVED} was refused"
+
+
+def test_a_key_that_ends_in_a_newline_is_removed_and_a_cache_key_stays(monkeypatch):
+    monkeypatch.setenv("CRM_API_KEY", f"{S}\n")
+    monkeypatch.setenv("CACHE_KEY", "customer_profile")
+    assert error_text(KeyError(f"{S}\n in customer_profile")) == f"KeyError: '{REMOVED}\\n in customer_profile'"
 
 
 def test_the_value_that_pydantic_refused_is_removed():
