@@ -16,7 +16,7 @@ from killcord._client.threads import log
 from killcord._runs import context, tracing
 from killcord._runs.decisions import decide
 from killcord._runs.scope import Scope
-from killcord.errors import BudgetExceeded, Halt, KillcordError
+from killcord.errors import BudgetExceeded, Conflict, Halt, KillcordError
 from killcord.protocol.budget_api import Decision, EndAgent, EndRun, Limits, OpenAgent, OpenRun
 from killcord.protocol.ids import new_id
 from killcord.protocol.redaction import error_text
@@ -58,6 +58,9 @@ class Block:
             self.opening.trace_id = tracing.trace_id(self.span)
         try:
             await decide(mode, self.scope, "", None)
+        except Conflict:
+            # The span names a run that is someone else's, and would fail it. One that never ends is never exported.
+            raise
         except BaseException as error:
             self._end_span(error)
             if not isinstance(error, Exception) and (ending := self._ending(error)):

@@ -1,8 +1,11 @@
 """Spans. A process can set its TracerProvider only once, so each test has a process of its own."""
 
 import json
+import uuid
+from contextlib import suppress
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 import killcord
 from tests.sdk.clients import output, start_python
@@ -84,3 +87,34 @@ def test_calls_that_only_spans_show_count_though_the_application_exports_nothing
             print(error.reason)
     """
     assert output(start_python(code, calls)) == {2: "90", 3: "token_budget_exceeded"}[calls]
+
+
+def stored_spans(sidecar, run_id, last):
+    def stored():
+        with killcord.connect(sidecar.data) as history:
+            query = "SELECT name, to_json(spans) FROM spans WHERE run_id = ? ORDER BY name"
+            found = history.execute(query, [run_id]).fetchall()
+        return any(name == last for name, _ in found) and found
+
+    return eventually(stored)
+
+
+def test_a_key_of_the_environment_is_removed_from_the_applications_own_spans(sidecar, monkeypatch):
+    monkeypatch.setenv("CRM_API_KEY", key := "Zq21Xw7Lp4Vb9Tn2Rk")
+    tracer = TracerProvider().get_tracer("application")
+    with killcord.run("job") as run, suppress(ValueError), tracer.start_as_current_span("crm"):
+        raise ValueError(f"The CRM refused {key}")
+    span = dict(stored_spans(sidecar, run.id, "crm"))["crm"]
+    assert key not in span
+    assert span.count("The CRM refused [key removed]") == 3
+
+
+def test_a_refused_join_leaves_no_span_in_the_other_tenants_run(sidecar):
+    with killcord.run("first", tags={"tenant": "acme"}, id=uuid.uuid4().hex) as run:
+        pass
+    with pytest.raises(killcord.Conflict), killcord.run("refused", id=run.id, tags={"tenant": "bolt"}):
+        pass
+    with killcord.run("last", id=run.id):
+        pass
+    spans = stored_spans(sidecar, run.id, "invoke_workflow last")
+    assert [name for name, _ in spans] == ["invoke_workflow first", "invoke_workflow last"]

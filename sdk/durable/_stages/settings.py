@@ -15,17 +15,18 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import AnyUrl, BaseModel
 
 from killcord.durable._values.fidelity import equal, is_record
 from killcord.protocol.redaction import redact
 
 _DEPTH = 4
 _CONSTRUCTORS = ("__init__", "__post_init__", "model_post_init")
+_BULK = {"setattr", "vars", "__dict__"}
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*")
 _RECENT = 30 * 86_400
 _REQUIRED = inspect.Parameter.empty
@@ -39,8 +40,10 @@ def among(values: Mapping[str, Any], omit: Collection[str], depth: int = 0) -> d
 
 def of_instance(instance: object, omit: Collection[str], depth: int = 0) -> dict[str, str]:
     """What its constructor kept of its arguments. Defaults are left out, so that a deploy may add a parameter."""
-    given, reassigned = _attributes(type(instance))  # type: ignore[arg-type]
+    given, reassigned, named = _attributes(type(instance))  # type: ignore[arg-type]
     held, values = attributes(instance), {}
+    if named is not None:
+        given = dict.fromkeys(held.keys() - named, _REQUIRED) | given
     for name in given.keys() & held.keys():
         value, default = held[name], given[name]
         is_state = name in reassigned and (default is not _REQUIRED or isinstance(value, int | float))
@@ -70,14 +73,16 @@ def _text(value: Any, omit: Collection[str], depth: int) -> str | None:
         return value.name
     if _is_timestamp(value) or depth > _DEPTH:
         return None
-    if isinstance(value, str | bytes | int | float | Decimal | UUID | PurePath | date | timedelta | None):
+    if isinstance(value, str | bytes | int | float | Decimal | UUID | PurePath | AnyUrl | date | timedelta | None):
         return repr(value)
     if isinstance(value, type | FunctionType):
         return value.__name__
     if isinstance(value, tuple | frozenset):
         items = [str(_text(item, omit, depth + 1)) for item in value]
         return str(items if isinstance(value, tuple) else sorted(items))
-    return f"{type(value).__name__}{of_instance(value, omit, depth + 1)}" if is_record(value) else None
+    if is_record(value) or isinstance(value, SimpleNamespace):
+        return f"{type(value).__name__}{of_instance(value, omit, depth + 1)}"
+    return None
 
 
 def _is_timestamp(value: object) -> bool:
@@ -92,24 +97,31 @@ def _is_slot(name: str, member: object) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _attributes(kind: type) -> tuple[dict[str, Any], set[str]]:
-    """The attributes that come from the constructor's arguments, with their defaults; and those that methods assign."""
+def _attributes(kind: type) -> tuple[dict[str, Any], set[str], set[str] | None]:
+    """The attributes that come from the constructor's arguments, with their defaults; and those that methods assign.
+
+    If the constructor copies its arguments in bulk, as with `setattr`, also every attribute that it assigns by name.
+    """
     defaults: dict[str, Any] = {}
     with suppress(TypeError, ValueError):
         defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
     if issubclass(kind, BaseModel):
         defaults = {name: defaults.get(field.alias or name, _REQUIRED) for name, field in kind.model_fields.items()}
-    given, reassigned = set(defaults), set()
+    given, reassigned, named, in_bulk = set(defaults), set(), set(), issubclass(kind, SimpleNamespace)
     for name, member in (each for base in kind.__mro__ for each in vars(base).items()):
         if isinstance(member, FunctionType) and isinstance(method := inspect.unwrap(member), FunctionType):
+            in_bulk |= name == "__init__" and not _BULK.isdisjoint(method.__code__.co_names)
             for attribute, from_arguments in _assignments(method.__code__):
                 if name not in _CONSTRUCTORS:
                     reassigned.add(attribute)
                 elif from_arguments:
                     given.add(attribute)
+                else:
+                    named.add(attribute)
     found = {name: defaults.get(name, defaults.get(name.lstrip("_"), _REQUIRED)) for name in given}
     # Dataclasses and pydantic both show a default that is made anew, such as a random id, in this way.
-    return {name: default for name, default in found.items() if repr(default) != "<factory>"}, reassigned
+    fixed = {name: default for name, default in found.items() if repr(default) != "<factory>"}
+    return fixed, reassigned, named | given if in_bulk else None
 
 
 def _assignments(code: CodeType) -> Iterator[tuple[str, bool]]:

@@ -55,10 +55,7 @@ def never_stored(value: object, path: str) -> str | None:
 def change(sent: Any, got: Any, again: Any, path: str) -> str | None:
     """The first place where `got` is not what was `sent`, and what to do about it. `again` is a second reading."""
     if not _alike(sent, got):
-        return _unstorable(sent, path) or (
-            f"{path} is {_annotation(sent)}, and would come back as {_otherwise(sent, got)}. Declare it as "
-            f"`{_annotation(sent)}` in the stage's return annotation or `schema`, or return only what JSON has."
-        )
+        return _unstorable(sent, path) or _advice(path, _annotation(sent), _annotation(got))
     if isinstance(sent, Set):
         return None
     ours, theirs, others = (parts(each) | _private(each) for each in (sent, got, again))
@@ -127,9 +124,16 @@ def _inside(path: str, owner: object, name: object) -> str:
     return f"{path}.{name}" if is_record(owner) else f"{path}[{name!r}]"
 
 
-def _otherwise(sent: object, got: object) -> str:
-    same = _annotation(sent) == _annotation(got)
-    return "another value, through a validator or serializer" if same else _annotation(got)
+def _advice(path: str, sent: str, got: str) -> str:
+    if sent == got:
+        return (
+            f"{path} would come back as another value, through a validator, a serializer or an alias. Make the type "
+            "read its own JSON unchanged."
+        )
+    return (
+        f"{path} is {sent}, and would come back as {got}. Declare it as `{sent}` in the stage's return annotation or "
+        "`schema`, in a union if there are several types, or return only what JSON has."
+    )
 
 
 def _annotation(value: Any) -> str:

@@ -52,7 +52,18 @@ def read_back(text: str, kind: Any, kinds: Collection[str]) -> Any:
         raise ValueError(f"held {_UNSTORED}")
     if lost := sorted(set(kinds) - fidelity.kinds(value)):
         raise ValueError(f"held {', '.join(lost)}, which would come back as something else")
+    if _differs(json.loads(text), json.loads(as_json(value, "The stored value"))):
+        raise ValueError("would come back as another value, through a validator or serializer")
     return value
+
+
+def _differs(stored: Any, read: Any) -> bool:
+    """A field that only one of them has does not count, since a deploy may add or remove one."""
+    if isinstance(stored, dict) and isinstance(read, dict):
+        return any(_differs(stored[name], read[name]) for name in stored.keys() & read.keys())
+    if isinstance(stored, list) and isinstance(read, list):
+        return len(stored) != len(read) or any(map(_differs, stored, read))
+    return bool(stored != read)
 
 
 def _hidden(value: Any, stored: Any, path: tuple[str, ...], *, left_out: bool = False) -> Iterator[str]:

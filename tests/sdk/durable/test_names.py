@@ -10,9 +10,10 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial, wraps
+from types import SimpleNamespace
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AnyUrl, BaseModel, Field
 
 import killcord
 from killcord.durable import StageFailed
@@ -71,6 +72,18 @@ class Translator(Agent):
         return fresh(text)
 
 
+class Copied(Agent):
+    def __init__(self, **options):
+        self.id = uuid.uuid4().hex
+        for name, value in options.items():
+            setattr(self, name, value)
+
+
+class Updated(Agent):
+    def __init__(self, **options):
+        self.__dict__.update(options)
+
+
 @dataclass(frozen=True, slots=True)
 class Shard:
     number: int
@@ -120,6 +133,10 @@ PAIRS = {
     "an override": lambda: (partial(Agent.run, Editor()), Editor().run),
     "instances": lambda: (Translator("French").run, Translator("German").run),
     "a number": lambda: (Translator("French").run, Translator("French", temperature=1).run),
+    "setattr": lambda: (Copied(language="French").run, Copied(language="German").run),
+    "a dictionary update": lambda: (Updated(language="French").run, Updated(language="German").run),
+    "namespaces": lambda: [Updated(config=SimpleNamespace(language=to)).run for to in ("French", "German")],
+    "URLs": lambda: [Updated(site=AnyUrl(f"https://{to}.example")).run for to in ("fr", "de")],
     "dataclasses": lambda: (Shard(1).run, Shard(2).run),
     "models": lambda: (Configured(shard=Shard(1)).run, Configured(shard=Shard(2)).run),
     "closures": lambda: (closure("French"), closure("German")),

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import openai
 import pytest
 from openai.types.chat import ChatCompletion
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, Secret, SecretBytes, SecretStr
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, Secret, SecretBytes, SecretStr
 
 import killcord
 from killcord.durable import Params, Rejected, StageFailed, Undo, compensate
@@ -166,6 +166,10 @@ def test_an_async_caller_makes_the_same_seal(key):
         asyncio.run(send("second"))
 
 
+class Charge(Params):
+    cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
 @pytest.fixture
 def undo(key):
     def run(params, how):
@@ -192,7 +196,12 @@ def test_compensation_reads_parameters_as_the_type_that_it_is_given(undo, params
 
 @pytest.mark.parametrize(
     ("params", "kind", "reason"),
-    [(Part(), None, "held Part"), (Pump(), Part, "held Pump"), (Login(password="x"), Login, "held a secret")],
+    [
+        (Part(), None, "held Part"),
+        (Pump(), Part, "held Pump"),
+        (Login(password="x"), Login, "held a secret"),
+        (Charge(cents=5), Charge, "another value"),
+    ],
 )
 def test_changed_parameters_stop_only_an_undo_that_reads_them(undo, progress, params, kind, reason):
     with pytest.raises(Rejected, match=rf"{reason}.*Undo\(\.\.\., params="):
