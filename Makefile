@@ -23,7 +23,7 @@ types: .venv/.tools
 	cp -r dashboards examples $$tree && \
 	cd $$tree && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
 		--explicit-package-bases killcord dashboards examples && \
-	$(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	$(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 .venv/.product: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv

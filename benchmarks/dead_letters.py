@@ -11,10 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from killcord.recovery import metrics, schema, span_reports
+from killcord.recovery import metrics, schema
+from killcord.recovery.from_spans import recording
+from killcord.recovery.from_spans.model import DEAD_LETTER_REASON, OPERATION_ID, Report
 from killcord.recovery.listings import queries
 from killcord.recovery.listings.queries import Paging
-from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, Report
 from killcord.storage import schema as storage_schema
 from killcord.storage.database import Tx
 from killcord.storage.migrations import migrate
@@ -57,7 +58,7 @@ def main() -> None:
         for done, size in zip((0, *SIZES), SIZES, strict=False):
             filing = []
             for start in range(done, size, BATCH):
-                batch = partial(span_reports.record, reports=[report(n) for n in range(start, start + BATCH)])
+                batch = partial(recording.record, reports=[report(n) for n in range(start, start + BATCH)])
                 filing.append(milliseconds(partial(db.transact, batch)))
                 db.maintain()
             results.setdefault(f"filing {BATCH}", []).append(statistics.median(filing[-10:]))

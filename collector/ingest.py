@@ -24,7 +24,7 @@ from killcord.collector.dialects.batch import SpanBatch
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.errors import Busy
 from killcord.collector.otlp.receiver import IngestResult
-from killcord.recovery import span_reports
+from killcord.recovery.from_spans import recording
 from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Lock, Tx, Unavailable
 from killcord.storage.queues.spool import Spool
@@ -153,7 +153,7 @@ class Ingest:
         count = Count(tx, self._traces, self._ledger.policy.prices, batch)
         kills = self._ledger.observe(tx, count.activities)
         if count.reports:
-            span_reports.record(tx, count.reports)
+            recording.record(tx, count.reports)
         skipped = sorted([*batch.invalid, *count.resent])
         if len(skipped) < len(batch.spans):
             self._spool.put(tx, kept, skipped)

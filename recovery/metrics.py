@@ -3,10 +3,14 @@
 An amount is taken back only when a late span revises what was known.
 """
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from killcord.recovery.records import AttemptRecord, DeadLetter, OperationRecord, RunResult
 from killcord.storage.database import SECOND, Tx
+from killcord.storage.queues.outbox import Record
 
 
 class CounterSpec(NamedTuple):
@@ -89,3 +93,56 @@ def gauges(tx: Tx) -> RecoveryGauges:
         {service: max(tx.now - since, 0) / SECOND for service, _, since in unknown},
         dict(tx.rows("SELECT service, COUNT(*) FROM approvals WHERE keep_until_ns IS NULL GROUP BY service")),
     )
+
+
+R = TypeVar("R", bound=Record)
+Shares = list[tuple[CounterSpec, tuple[str | None, ...], int]]
+
+
+def recount(tx: Tx, before: R | None, after: R | None) -> None:
+    """Keep the counters equal to sums over history: subtract what a changed row added before, and add it anew."""
+    changes: Counter[tuple[str, tuple[str, ...]]] = Counter()
+    for record, sign in ((before, -1), (after, 1)):
+        for measure, labels, amount in _SHARES[type(record)](record) if record and not record.deleted else ():
+            changes[measure.name, tuple(label or "" for label in labels)] += sign * amount
+    for (name, series), change in changes.items():
+        if change:
+            tx.count(name, series, change)
+
+
+def _of_operation(record: OperationRecord) -> Shares:
+    labels, undoing = (record.service, record.name), record.compensates is not None
+    shares: Shares = [
+        (OPERATIONS, labels, 1),
+        (DUPLICATES, labels, record.duplicates),
+        (PREVENTED, labels, record.duplicates_prevented),
+        (COMPENSATIONS, labels, undoing),
+        (COMPENSATED, labels, undoing and record.state == "confirmed"),
+    ]
+    if record.recovery_ns is not None:
+        by = (record.service, "true" if record.needed_person else "false")
+        shares.append((RECOVERIES, (*by, bucket(record.recovery_ns)), 1))
+        shares.append((RECOVERY_NS, by, record.recovery_ns))
+    return shares
+
+
+def _of_attempt(record: AttemptRecord) -> Shares:
+    return [(ATTEMPTS, (record.service, record.name, record.outcome), 1)]
+
+
+def _of_dead_letter(record: DeadLetter) -> Shares:
+    labels = (record.service, record.version, record.reason)
+    return [(DEAD_LETTERS, labels, 1), (DEAD_LETTERED_RUNS, labels, record.first_of_run)]
+
+
+def _of_run(record: RunResult) -> Shares:
+    labels = (record.service, record.version)
+    return [(VERIFIED_RUNS, labels, bool(record.verified)), (DEGRADED_RUNS, labels, record.degraded)]
+
+
+_SHARES: dict[type[Record], Callable[[Any], Shares]] = {
+    OperationRecord: _of_operation,
+    AttemptRecord: _of_attempt,
+    DeadLetter: _of_dead_letter,
+    RunResult: _of_run,
+}

@@ -8,8 +8,8 @@ from killcord.protocol.budget_api import Kill, RunStatus
 from killcord.recovery import records
 from killcord.recovery.dead_letters import filing
 from killcord.recovery.ids import digest
+from killcord.recovery.metrics import recount
 from killcord.recovery.records import RunResult
-from killcord.recovery.tally import recount
 from killcord.storage.database import DAY, Tx
 from killcord.storage.queues import outbox
 

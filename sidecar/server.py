@@ -19,7 +19,7 @@ from killcord.budgets.policy.model import BUILT_IN
 from killcord.budgets.policy.prices import load_listings
 from killcord.collector.otlp import grpc
 from killcord.sidecar.api.access import is_loopback
-from killcord.sidecar.api.app import create_app
+from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
 from killcord.sidecar.terminal import PrintableFormatter, printable

@@ -1,22 +1,16 @@
 """Counters that commit with the change that they count, so that a restart neither resets nor repeats them.
 
-Counting is one statement, and asks no questions. The leading sidecar later takes what the writers have added and
-gathers it into one row a series, which is when the number of series is bounded.
+Each counter is incremented by one upsert, without reading it first. The leading sidecar later merges the writers' rows
+into one row per series, and applies the limit on the number of series then.
 """
-
-from __future__ import annotations
 
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from killcord.storage.database import Tx
-
-Series = tuple[str, tuple[str, ...]]
-"""A counter's name and its label values."""
+from killcord.storage.database import Series, Tx
 
 GATHERED = "*"
 """The `writer` of the rows that hold gathered totals."""
@@ -46,21 +40,18 @@ def number(amount: int) -> int | float:
     return amount if abs(amount) < 2**63 else float(amount)
 
 
-class Counters:
-    def __init__(self, writer: str = "") -> None:
-        self.writer = writer
-        """Each sidecar on a shared ledger adds to rows of its own, so that counting makes none wait for another."""
+def totals(tx: Tx) -> dict[Series, int]:
+    """Every counter's total, gathered or not. The sum of a counter's retired series has no labels."""
+    found: Counter[Series] = Counter()
+    for name, labels, value in tx.rows("SELECT name, labels, value FROM counters"):
+        found[name, labels_of(labels)] += int(value)
+    return dict(found)
 
-    def flush(self, tx: Tx) -> None:
-        if tx.counts:
-            add(tx, tx.counts, self.writer)
 
-    def totals(self, tx: Tx) -> dict[Series, int]:
-        """Gathered or not. What a counter's retired series came to stands under no labels."""
-        found: Counter[Series] = Counter()
-        for name, labels, value in tx.rows("SELECT name, labels, value FROM counters"):
-            found[name, labels_of(labels)] += int(value)
-        return dict(found)
+def flush(tx: Tx, writer: str) -> None:
+    """Write what the transaction has counted. Each writer has its own rows, so that none waits for another."""
+    if tx.counts:
+        add(tx, tx.counts, writer)
 
 
 def add(tx: Tx, amounts: Mapping[Series, int], writer: str = GATHERED) -> None:

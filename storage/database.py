@@ -12,12 +12,12 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any, ClassVar, TypeVar
 
-from killcord.storage import counters
-
 T = TypeVar("T")
 Row = tuple[Any, ...]
 Clock = Callable[[], int]
 """Unix nanoseconds."""
+Series = tuple[str, tuple[str, ...]]
+"""A counter's name and its label values."""
 
 SECOND = 10**9
 MINUTE = 60 * SECOND
@@ -57,7 +57,7 @@ class Tx(ABC):
     def __init__(self, now: int) -> None:
         self.now = now
         self.after_commit: list[Callable[[], None]] = []
-        self.counts: dict[counters.Series, int] = defaultdict(int)
+        self.counts: dict[Series, int] = defaultdict(int)
         self.notices: list[tuple[str, str]] = []
 
     @abstractmethod
@@ -114,7 +114,6 @@ class Database(ABC):
 
     def __init__(self, clock: Clock = time.time_ns) -> None:
         self.clock = clock
-        self.counters = counters.Counters()
         self._listeners: dict[str, list[Callable[[str | None], None]]] = defaultdict(list)
         self._probing = threading.Lock()
         self._health: tuple[float, str | None] = -math.inf, None

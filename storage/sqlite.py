@@ -11,7 +11,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
-from killcord.storage import disk
+from killcord.storage import counters, disk
 from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable, WrongDatabase
 from killcord.storage.migrations import LEDGER_MARK, is_ledger
 
@@ -85,7 +85,7 @@ class Sqlite(Database):
     def transact(self, work: Callable[[Tx], T]) -> T:
         def work_and_count(tx: Tx) -> tuple[Tx, T]:
             result = work(tx)
-            self.counters.flush(tx)
+            counters.flush(tx, writer="")
             return tx, result
 
         with self._writing:

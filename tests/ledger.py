@@ -17,6 +17,7 @@ from killcord.collector.ingest import Ingest
 from killcord.collector.otlp.receiver import Receiver
 from killcord.protocol import budget_api
 from killcord.sidecar.background import expiry
+from killcord.storage import counters
 from killcord.storage.cleanup import archive
 from killcord.storage.migrations import migrate
 from killcord.storage.queues.spool import Spool
@@ -101,7 +102,7 @@ class Bench:
 
     def counter(self, name, *labels):
         """The sum of the series whose labels begin with these."""
-        totals = self.db.read(self.db.counters.totals)
+        totals = self.db.read(counters.totals)
         return sum(
             value for (found, series), value in totals.items() if found == name and series[: len(labels)] == labels
         )

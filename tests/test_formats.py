@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 import killcord
-from killcord.sidecar.api.app import create_app
+from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
 from tests.otlp import CAPTURES, capture

@@ -15,7 +15,7 @@ from killcord.collector.counting.merging import Group, LocatedSighting
 from killcord.collector.counting.traces import Head, RunInTrace, Trace, TraceStore
 from killcord.collector.dialects.batch import MAX_TAGS, SpanBatch
 from killcord.collector.dialects.model import COUNTED, CountedCall, Kind, TraceSpan
-from killcord.recovery.report import Report
+from killcord.recovery.from_spans.model import Report
 from killcord.storage.database import Lock, Tx
 
 _CLUSTER = 64

@@ -13,7 +13,7 @@ from killcord.collector.dialects.spellings import MAX_NAME, short
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.json_encoding import UNREADABLE
 from killcord.protocol.redaction import MAX_ERROR
-from killcord.recovery.report import TRIGGERS
+from killcord.recovery.from_spans.model import TRIGGERS
 from killcord.storage.database import DAY
 
 MAX_TAGS = 32

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from killcord.exporters.prometheus.catalog import BAD_ROW, BY_COUNTER, ExportedCounter
 from killcord.storage import counters
-from killcord.storage.database import DAY, Lock, Tx
+from killcord.storage.database import DAY, Lock, Series, Tx
 from killcord.storage.migrations import Schema
 
 SCHEMA = Schema(
@@ -87,7 +87,7 @@ def _detail(measure: ExportedCounter, labels: Labels) -> str:
 
 
 def _add(tx: Tx, measure: ExportedCounter, changes: Sequence[counters.Change]) -> None:
-    amounts: dict[counters.Series, int] = defaultdict(int)
+    amounts: dict[Series, int] = defaultdict(int)
     since: dict[Labels, int] = {}
     for labels, amount, since_ns in changes:
         amounts[measure.counter, labels] += amount

@@ -8,11 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.recovery import records
-from killcord.recovery.decisions import told
-from killcord.recovery.errors import NotFound
+from killcord.recovery.errors import NotFound, told
 from killcord.recovery.ids import digest
+from killcord.recovery.metrics import recount
 from killcord.recovery.records import DeadLetter
-from killcord.recovery.tally import recount
 from killcord.storage.database import DAY, Tx
 from killcord.storage.queues import events, outbox
 

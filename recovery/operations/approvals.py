@@ -6,8 +6,7 @@ from msgspec.structs import replace
 from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import records
-from killcord.recovery.decisions import told
-from killcord.recovery.errors import AlreadyDecided, NotFound
+from killcord.recovery.errors import AlreadyDecided, NotFound, told
 from killcord.recovery.ids import digest, digest_json
 from killcord.recovery.records import ApprovalRecord
 from killcord.storage.database import DAY, SECOND, Lock, Tx

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import RunStatus
 from killcord.recovery import results
-from killcord.recovery.decisions import told
-from killcord.recovery.errors import AlreadyDecided, NotFound
+from killcord.recovery.errors import AlreadyDecided, NotFound, told
 from killcord.recovery.operations.instructions import absent_after, instruction_for
 from killcord.recovery.operations.model import MAX_ERROR, Entry, Origin, StoredOperation
 from killcord.recovery.operations.store import Operations, not_found

@@ -7,9 +7,9 @@ import msgspec
 from killcord.recovery import records
 from killcord.recovery.errors import NotFound
 from killcord.recovery.ids import digest
+from killcord.recovery.metrics import recount
 from killcord.recovery.operations.model import SETTLED, StoredOperation
 from killcord.recovery.records import AttemptRecord, OperationRecord
-from killcord.recovery.tally import recount
 from killcord.storage.database import DAY, Lock, Tx
 from killcord.storage.queues import events, outbox
 

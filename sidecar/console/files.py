@@ -1,8 +1,7 @@
 """Serves the console's own files, which hold no data and so need no token."""
 
 from hashlib import sha256
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from fastapi import APIRouter, Response
 
@@ -25,8 +24,9 @@ _HEADERS = {
 
 def routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    folder = files(__package__).joinpath("static")
-    contents = {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
+    folder = Path(__file__).with_name("static")
+    found = (file for file in folder.rglob("*") if file.suffix in _TYPES)
+    contents = {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
     # The files' addresses change with their contents, so a browser asks for each once and never mixes two releases.
     release = sha256(repr(sorted(contents.items())).encode()).hexdigest()[:12]
     page = contents.pop("index.html").replace(b'"console/', f'"console/{release}/'.encode())
@@ -35,7 +35,7 @@ def routes() -> APIRouter:
     async def index() -> Response:
         return Response(page, headers=_HEADERS | {"Cache-Control": "no-cache"}, media_type="text/html")
 
-    @router.get(f"/console/{release}/{{name}}")
+    @router.get(f"/console/{release}/{{name:path}}")
     async def file(name: str) -> Response:
         if name not in contents:
             raise ApiError(404, "not_found", "The console has no such file.")

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 import psycopg
 
-from killcord.storage.counters import Counters
+from killcord.storage import counters
 from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable
 from killcord.storage.postgres.checks import find_schema, name_taken
 from killcord.storage.postgres.clock import FleetClock
@@ -124,7 +124,7 @@ class Postgres(Database):
     def transact(self, work: Callable[[Tx], T]) -> T:
         def work_and_count(tx: Tx, writer: str) -> tuple[Tx, T]:
             result = work(tx)
-            Counters(writer).flush(tx)
+            counters.flush(tx, writer)
             for channel, message in tx.notices:
                 if message:
                     self._notify(tx, channel, message)

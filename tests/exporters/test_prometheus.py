@@ -8,7 +8,6 @@ from prometheus_client.openmetrics import exposition, parser
 
 from killcord.exporters.prometheus import catalog, series
 from killcord.storage import counters, database
-from killcord.storage.counters import Counters
 from killcord.storage.database import SECOND, Unavailable
 from tests.exporters.scraping import Exporter
 from tests.support import program
@@ -177,9 +176,10 @@ def test_no_series_falls_and_no_total_is_lost_whatever_the_order(db, clock, expo
     monkeypatch.setattr(series, "MAX_DETAILS_OF_SERVICE", 4)
     monkeypatch.setattr(series, "MAX_SERVICES", 2)
     chance = random.Random(seed)
-    standing, last = [], {}
+    standing, last, flush = [], {}, counters.flush
+    monkeypatch.setattr(counters, "flush", lambda tx, writer: flush(tx, sidecar))
     for _ in range(400):
-        db.counters = Counters(chance.choice("abc"))
+        sidecar = chance.choice("abc")
         clock.advance(1)
         if (draw := chance.random()) < 0.5:
             standing.append(call(*(chance.choice(v) for v in ("abcdefgh", range(1, 9), "stu", "mn"))))
@@ -197,7 +197,7 @@ def test_no_series_falls_and_no_total_is_lost_whatever_the_order(db, clock, expo
     truth = Counter()
     for name, labels, amount in standing:
         truth[name, labels] += amount
-    totals = db.read(db.counters.totals)
+    totals = db.read(counters.totals)
     assert sum(totals.values()) == truth.total()
     named = {key: total for key, total in totals.items() if series.OTHER not in key[1]}
     assert 0 < len(named) < len(totals)

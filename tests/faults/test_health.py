@@ -14,7 +14,7 @@ import requests
 import killcord
 from killcord._client.client import Ask, Client
 from killcord.protocol.budget_api import Decision, OpenRun
-from killcord.sidecar.api.app import create_app
+from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
 from killcord.storage import database

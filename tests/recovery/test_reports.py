@@ -7,6 +7,7 @@ import pytest
 
 from killcord.recovery import records
 from killcord.recovery.operations import model
+from killcord.storage import counters
 from tests import otlp
 from tests.recovery.desk import attempt, lookup
 
@@ -161,13 +162,13 @@ def test_any_order_batching_and_resending_give_the_same_ledger(desk, seed):
         return [make(*what, id=f"{prefix}{n}", at=at) for n, story in enumerate(stories) for make, what, at in story]
 
     desk.spans(*sorted(spans("tidy"), key=lambda span: span.end_time_unix_nano))
-    tidy = Counter(desk.db.read(desk.db.counters.totals))
+    tidy = Counter(desk.db.read(counters.totals))
     muddled = spans("muddled") * 2
     chance.shuffle(muddled)
     while muddled:
         desk.spans(*(muddled.pop() for _ in range(min(chance.randint(1, 4), len(muddled)))))
 
-    assert +Counter(desk.db.read(desk.db.counters.totals)) == tidy + tidy
+    assert +Counter(desk.db.read(counters.totals)) == tidy + tidy
     stored = {record.id: record for record in desk.history(records.OPERATIONS)}
     for n in range(len(stories)):
         for name in ("state", "receipts", "attempts", "unknown_since_ns", "recovery_ns", "duplicates_prevented"):

@@ -8,6 +8,7 @@ import killcord
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.recovery.listings import queries
+from killcord.storage import counters
 from killcord.storage.cleanup import archive, expiry
 from tests.otlp import agent, chat, request, run_id, span, tool, usage
 
@@ -38,7 +39,7 @@ class Busy:
         return self.db.read(lambda tx: tx.rows(f"SELECT count(*) FROM {table}"))[0][0]
 
     def charged(self, name="calls"):
-        return sum(value for (found, _), value in self.db.read(self.db.counters.totals).items() if found == name)
+        return sum(value for (found, _), value in self.db.read(counters.totals).items() if found == name)
 
     def open_letters(self):
         return self.db.read(lambda tx: queries.dead_letters(tx, {}, queries.Paging())).total

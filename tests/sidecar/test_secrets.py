@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from killcord import connect
-from killcord.sidecar.api.app import create_app
+from killcord.sidecar.app import create_app
 from killcord.storage.queues import events
 from tests import otlp
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from killcord.storage import counters
 from killcord.storage.cleanup import expiry
 from killcord.storage.database import Lock
 from killcord.storage.migrations import NewerFormat, Schema, migrate
@@ -28,7 +29,7 @@ def test_a_failed_transaction_leaves_no_row_count_or_notice(db):
 
     with pytest.raises(KeyError):
         db.transact(work)
-    assert (ids(db), db.read(db.counters.totals), heard) == ([], {}, [])
+    assert (ids(db), db.read(counters.totals), heard) == ([], {}, [])
 
 
 def test_a_lock_keeps_read_and_write_together(db):

@@ -22,7 +22,7 @@ def _guard() -> None:
     if not os.environ.get("KILLCORD_RUN"):
         return
     if find_spec("killcord"):
-        from killcord.services import install
+        from killcord._patches import install
 
         install()
     elif find_spec("httpx") or find_spec("httpx2"):

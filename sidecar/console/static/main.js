@@ -1,17 +1,17 @@
 // The frame around every page, and the loop that draws it.
 
-import { tracking, use } from "./api.js";
-import { approvals, decided, unknowns } from "./attention.js";
-import { ask, nameField } from "./dialog.js";
-import { h, patch, redraw } from "./dom.js";
-import { compact, setClock } from "./format.js";
-import { deadLetters } from "./letters.js";
-import { overview } from "./overview.js";
-import { empty, icon, notice } from "./parts.js";
-import { current, link } from "./route.js";
-import { run } from "./run.js";
-import { runs } from "./runs.js";
-import * as session from "./session.js";
+import { tracking, use } from "./lib/api.js";
+import { approvals, decided, unknowns } from "./pages/attention.js";
+import { ask, nameField } from "./lib/dialog.js";
+import { h, patch, redraw } from "./lib/dom.js";
+import { compact, setClock } from "./lib/format.js";
+import { deadLetters } from "./pages/dead-letters.js";
+import { overview } from "./pages/overview.js";
+import { empty, icon, notice } from "./lib/parts.js";
+import { current, link } from "./lib/route.js";
+import { run } from "./pages/run.js";
+import { runs } from "./pages/runs.js";
+import * as session from "./lib/session.js";
 
 const PAGES = new Map([
   ["", ["Overview", overview]],

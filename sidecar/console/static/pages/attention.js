@@ -1,9 +1,9 @@
 // What needs a person: the frame of its pages, unknown outcomes, approvals, and the record of who decided what.
 
-import { use } from "./api.js";
+import { use } from "../lib/api.js";
 import { approve, settle } from "./decisions.js";
-import { h } from "./dom.js";
-import { age, compact, duration, moment, words } from "./format.js";
+import { h } from "../lib/dom.js";
+import { age, compact, duration, moment, words } from "../lib/format.js";
 import {
   badge,
   chips,
@@ -18,9 +18,9 @@ import {
   part,
   table,
   when,
-} from "./parts.js";
+} from "../lib/parts.js";
 import { standing } from "./progress.js";
-import { current, here, link, runLink } from "./route.js";
+import { current, here, link, runLink } from "../lib/route.js";
 
 const TABS = [
   ["dead-letters", "Dead letters", "dead_letters"],

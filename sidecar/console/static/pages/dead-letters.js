@@ -1,13 +1,13 @@
 // Dead letters by pattern, the most frequent first, and one of them in full.
 
-import { use } from "./api.js";
+import { use } from "../lib/api.js";
 import { detail, entry, frame, origin, request, split } from "./attention.js";
 import { resolve, resolveAll, topUp } from "./decisions.js";
-import { h } from "./dom.js";
-import { count, moment, plural, words } from "./format.js";
-import { card, chips, code, deploy, dotted, empty, facts, loaded, notice, pager, part, table, when } from "./parts.js";
+import { h } from "../lib/dom.js";
+import { count, moment, plural, words } from "../lib/format.js";
+import { card, chips, code, deploy, dotted, empty, facts, loaded, notice, pager, part, table, when } from "../lib/parts.js";
 import { standing } from "./progress.js";
-import { here } from "./route.js";
+import { here } from "../lib/route.js";
 
 const LISTED = 8;
 

@@ -1,10 +1,10 @@
 // What an operator can decide. Each function gives the buttons for one kind of thing.
 
-import { get, post } from "./api.js";
-import { ask, field } from "./dialog.js";
-import { h } from "./dom.js";
-import { LIMITS, MAIN_LIMITS, count, duration, plural, words } from "./format.js";
-import { button, code } from "./parts.js";
+import { get, post } from "../lib/api.js";
+import { ask, field } from "../lib/dialog.js";
+import { h } from "../lib/dom.js";
+import { LIMITS, MAIN_LIMITS, count, duration, plural, words } from "../lib/format.js";
+import { button, code } from "../lib/parts.js";
 
 const RESOLVED_AT_ONCE = 200;
 const UNITS = { usd: "US dollars", seconds: "Seconds" };

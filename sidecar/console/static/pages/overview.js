@@ -1,11 +1,11 @@
 // The four reliability metrics and spend over time.
 
-import { use } from "./api.js";
-import { chart, palette, roundUp, spread, swatch } from "./chart.js";
-import { h } from "./dom.js";
-import { LIMITS, compact, count, duration, percent, plural, ratio, sum, usd } from "./format.js";
-import { bar, card, chooser, dotted, empty, heading, loaded, segments, table } from "./parts.js";
-import { link } from "./route.js";
+import { use } from "../lib/api.js";
+import { chart, palette, roundUp, spread, swatch } from "../lib/chart.js";
+import { h } from "../lib/dom.js";
+import { LIMITS, compact, count, duration, percent, plural, ratio, sum, usd } from "../lib/format.js";
+import { bar, card, chooser, dotted, empty, heading, loaded, segments, table } from "../lib/parts.js";
+import { link } from "../lib/route.js";
 import { regressions, versionTable } from "./versions.js";
 
 const RANGES = ["15m", "1h", "6h", "24h", "7d", "30d"];

@@ -1,11 +1,11 @@
 // What a run has done to the outside world, in plain words.
 
-import { use } from "./api.js";
+import { use } from "../lib/api.js";
 import { approve, correct, settle } from "./decisions.js";
-import { h } from "./dom.js";
-import { plural, words } from "./format.js";
-import { dotted, icon, loaded, part, tone } from "./parts.js";
-import { link } from "./route.js";
+import { h } from "../lib/dom.js";
+import { plural, words } from "../lib/format.js";
+import { dotted, icon, loaded, part, tone } from "../lib/parts.js";
+import { link } from "../lib/route.js";
 
 const MARKS = { good: "check", bad: "cross", warn: "question", live: "dots", plain: "undo" };
 

@@ -1,12 +1,12 @@
 // One run: its budgets, what it has done in plain words, and its waterfall.
 
-import { use } from "./api.js";
+import { use } from "../lib/api.js";
 import { kill, topUp } from "./decisions.js";
-import { h } from "./dom.js";
-import { LIMITS, MAIN_LIMITS, moment, plural, words } from "./format.js";
-import { badge, budget, card, deploy, dotted, empty, heading, loaded, notice } from "./parts.js";
+import { h } from "../lib/dom.js";
+import { LIMITS, MAIN_LIMITS, moment, plural, words } from "../lib/format.js";
+import { badge, budget, card, deploy, dotted, empty, heading, loaded, notice } from "../lib/parts.js";
 import { steps } from "./progress.js";
-import { link } from "./route.js";
+import { link } from "../lib/route.js";
 import { waterfall } from "./waterfall.js";
 
 export function run({ id = "", span }) {

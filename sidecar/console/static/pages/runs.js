@@ -1,11 +1,11 @@
 // The runs that are live, with a bar for each budget, and those that history has.
 
-import { use } from "./api.js";
+import { use } from "../lib/api.js";
 import { kill } from "./decisions.js";
-import { h } from "./dom.js";
-import { LIMITS, MAIN_LIMITS, count, words } from "./format.js";
-import { badge, budget, card, chips, deploy, empty, heading, loaded, pager, segments, table, when } from "./parts.js";
-import { go, runLink } from "./route.js";
+import { h } from "../lib/dom.js";
+import { LIMITS, MAIN_LIMITS, count, words } from "../lib/format.js";
+import { badge, budget, card, chips, deploy, empty, heading, loaded, pager, segments, table, when } from "../lib/parts.js";
+import { go, runLink } from "../lib/route.js";
 
 const STATES = ["running", "completed", "failed", "killed", "abandoned"];
 const FILTERS = ["service", "version"];

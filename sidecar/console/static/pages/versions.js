@@ -1,9 +1,9 @@
 // Each version beside the one before it.
 
-import { h } from "./dom.js";
-import { count, percent, usd } from "./format.js";
-import { deploy, empty, notice, table, when } from "./parts.js";
-import { link } from "./route.js";
+import { h } from "../lib/dom.js";
+import { count, percent, usd } from "../lib/format.js";
+import { deploy, empty, notice, table, when } from "../lib/parts.js";
+import { link } from "../lib/route.js";
 
 const LISTED_VERSIONS = 20;
 const MAX_REGRESSIONS = 3;

@@ -1,11 +1,11 @@
 // A run's spans on one time axis, grouped by the agent that made them.
 
-import { use } from "./api.js";
-import { palette } from "./chart.js";
-import { h, redraw } from "./dom.js";
-import { LIMITS, compact, count, duration, moment, usd } from "./format.js";
-import { budget, code, empty, facts, icon, loaded, pager, part } from "./parts.js";
-import { current, here } from "./route.js";
+import { use } from "../lib/api.js";
+import { palette } from "../lib/chart.js";
+import { h, redraw } from "../lib/dom.js";
+import { LIMITS, compact, count, duration, moment, usd } from "../lib/format.js";
+import { budget, code, empty, facts, icon, loaded, pager, part } from "../lib/parts.js";
+import { current, here } from "../lib/route.js";
 
 const MAX_INDENT = 8;
 const folded = new Set();

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from killcord.recovery import metrics, results
 from killcord.recovery.dead_letters import filing
+from killcord.recovery.from_spans.model import DEAD_LETTER_REASON, OPERATION_ID, VERIFIED, Report
 from killcord.recovery.ids import digest
 from killcord.recovery.operations import evidence
 from killcord.recovery.operations.model import MAX_ENTRIES, MAX_ERROR, Entry, Origin, StoredOperation
 from killcord.recovery.operations.store import Operations
 from killcord.recovery.records import DeadLetter
-from killcord.recovery.report import DEAD_LETTER_REASON, OPERATION_ID, VERIFIED, Report
 from killcord.storage.database import Lock, Tx
 
 _MAX_LABEL = 256

@@ -1,0 +1,1 @@
+"""Operations and dead letters that are known only from spans."""
