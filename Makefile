@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip's output is shown only if it fails.
+INSTALL = $(BIN)/python -m pip install -c constraints.txt >.venv/install.log 2>&1
+FAILED = { cat .venv/install.log; exit 1; }
 PACKAGES := storage budgets recovery collector exporters sidecar
 
-.PHONY: demo test lint types bench
+.PHONY: demo test test-slow lint types bench
 
 demo: .venv/.product
-	$(BIN)/killcord demo
+	@$(BIN)/killcord demo
 
 test: .venv/.tools
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow' --numprocesses auto --dist worksteal
+
+test-slow: .venv/.tools
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 bench: .venv/.tools
 	$(BIN)/python -m benchmarks.compare
@@ -26,10 +32,12 @@ types: .venv/.tools
 	$(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 .venv/.product: pyproject.toml constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
-	touch $@
+	@echo "Installing killcord into .venv. The first time, this takes about a minute."
+	@test -d .venv || $(PYTHON) -m venv .venv
+	@$(INSTALL) -e . || $(FAILED)
+	@touch $@
 
 .venv/.tools: .venv/.product
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[fleet,test,lint]'
-	touch $@
+	@echo "Installing the test and lint tools into .venv. The first time, this takes a few minutes."
+	@$(INSTALL) -e '.[fleet,test,lint]' || $(FAILED)
+	@touch $@

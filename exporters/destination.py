@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 import httpx2
@@ -16,6 +17,7 @@ TIMEOUT_SECONDS = 10
 LONGEST_PAUSE = 30 * SECOND
 LONGEST_RETRY_AFTER = 300 * SECOND
 _REPLY_BYTES = 64 * 1024
+_ssl_context = cache(httpx2.create_ssl_context)
 
 
 class PostResult(NamedTuple):
@@ -58,7 +60,8 @@ class Destination:
         self._url = url
         self._clock = clock
         is_local = parts.host in ("127.0.0.1", "localhost", "::1")
-        self._http = httpx2.Client(headers={"User-Agent": "killcord", **headers}, trust_env=not is_local)
+        headers = {"User-Agent": "killcord", **headers}
+        self._http = httpx2.Client(headers=headers, trust_env=not is_local, verify=_ssl_context())
         self._failures = 0
         self._paused_at = self._pause = 0
         self._logged_at: int | None = None

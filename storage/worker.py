@@ -1,17 +1,16 @@
-"""A second process for large pure computations, so that they use another core and keep no decision waiting.
+"""A second process for large pure computations, so that they use another core and delay no decision.
 
 It holds no state and touches no file. It starts with the first large batch, and ends when they stop or its parent does.
 """
 
 import logging
+import multiprocessing
 import os
-import pickle
-import subprocess
-import sys
+import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar, cast
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -24,23 +23,15 @@ class WorkerProcess:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._pool: ProcessPoolExecutor | None = None
         self._used = 0.0
 
     def call(self, work: Callable[[], T]) -> T:
         """`work` must pickle, and may be run twice: if the process fails, it is done in this one."""
         try:
-            self._process = process = self._process or subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
-            assert process.stdin and process.stdout
-            pickle.dump(work, process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.flush()
-            return cast(T, pickle.load(process.stdout))
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _follow_parent)
+            return self._pool.submit(work).result()
+        except (OSError, BrokenProcessPool) as error:
             log.warning("A worker process failed (%r), so the sidecar does this piece of its work itself.", error)
             self.stop()
             return work()
@@ -52,15 +43,18 @@ class WorkerProcess:
             self.stop()
 
     def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(OSError), process:
-                process.kill()
+        if pool := self._pool:
+            self._pool = None
+            pool.shutdown()
 
 
-if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            pickle.dump(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
-            sys.stdout.flush()
-    os._exit(0)
+def _follow_parent() -> None:
+    """Ignore the terminal's Ctrl-C, but end with the parent. A pool's process would outlive a parent that is killed."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(0)
+
+    os.setsid()
+    threading.Thread(target=wait, daemon=True).start()

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import program
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -14,6 +14,8 @@ import killcord
 from killcord.testing import Sidecar
 from tests.support import eventually, missing, program
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "f8d8a3e"
 PARTS = ("storage", "budgets", "recovery", "collector", "exporters", "sidecar")
 POLICY = "budgets: [{name: cap, per: tenant, limits: {steps: 100}}]"

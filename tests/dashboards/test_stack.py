@@ -15,6 +15,8 @@ from tests.dashboards.workload import Workload, blocks
 from tests.exporters.receiver import Receiver
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 POLICY = DASHBOARDS / "sidecar/policy.yaml"
 TOKEN = "the-agents-token"
 BOARDS = [json.loads(path.read_text()) for path in sorted((DASHBOARDS / "grafana/dashboards").iterdir())]

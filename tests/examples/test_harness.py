@@ -5,6 +5,8 @@ import pytest
 from examples.replacement_parts.harness.runner import run_trials
 from killcord.testing import Sidecar
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):

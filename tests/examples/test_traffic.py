@@ -16,6 +16,8 @@ from tests import command
 from tests.exporters.scraping import Scrape
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[2]
 
 

@@ -109,7 +109,7 @@ def test_a_receiver_that_is_down_gets_one_try_a_pause(db, clock, receiver, webho
         drain(webhook)
         clock.advance(1)
     assert len(receiver.seen) == 4
-    assert caplog.messages == ["The webhook at 127.0.0.1 did not answer (ConnectionError)."]
+    assert caplog.messages == ["The webhook at 127.0.0.1 did not answer (RemoteProtocolError)."]
 
 
 def test_retry_after_is_respected(db, clock, receiver, webhook):

@@ -22,6 +22,8 @@ from tests.ledger import Bench
 from tests.otlp import chat, request
 from tests.support import FakeClock, eventually
 
+pytestmark = pytest.mark.slow
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits another process with prlimit")
 
 

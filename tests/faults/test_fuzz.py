@@ -8,6 +8,8 @@ import pytest
 
 from killcord.testing import Sidecar
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("target", ["traces", "traces_as_json", "logs", "metrics", "policy", "streams"])
 def test_a_decoder_survives_fuzzing(target, tmp_path):

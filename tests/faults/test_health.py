@@ -103,6 +103,7 @@ def test_a_pooler_is_left_no_read_only_session_to_hand_back(postgres):
         eventually(lambda: not db.trouble() and db.leads())
 
 
+@pytest.mark.slow
 def test_after_a_failover_writes_the_lead_and_notices_move_to_the_new_primary():
     with PostgresServer() as old:
         with closing(Postgres(old.url)) as db:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import kubernetes_validate
+import pytest
 import requests
 import yaml
 
@@ -18,6 +19,8 @@ from tests.fleet.fleet import start_fleet
 from tests.fleet.test_fleet import export
 from tests.otlp import chat, request
 from tests.support import eventually
+
+pytestmark = pytest.mark.slow
 
 OPERATOR = {"KILLCORD_OPERATOR_TOKEN": "one-for-the-fleet"}
 

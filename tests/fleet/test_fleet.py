@@ -22,6 +22,8 @@ from tests.otlp import agent, chat, request
 from tests.postgres import PASSWORD, PostgresServer
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 FREE_PORTS = ("--port", 0, "--grpc-port", 0)
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.sdk.agents import STEPS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("traced", [[], ["traced"]], ids=["plain", "traced"])
 @pytest.mark.parametrize("framework", ["bare_openai", "bare_anthropic", "pydantic_ai", "langgraph", "openai_agents"])

@@ -22,7 +22,7 @@ def _guard() -> None:
     if not os.environ.get("KILLCORD_RUN"):
         return
     if find_spec("killcord"):
-        from killcord._patches import install
+        from killcord.services import install
 
         install()
     elif find_spec("httpx") or find_spec("httpx2"):

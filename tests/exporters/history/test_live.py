@@ -4,6 +4,7 @@ import random
 import threading
 import time
 
+import pytest
 import requests
 
 import killcord
@@ -12,6 +13,8 @@ from killcord.exporters.history.reader import find_store
 from killcord.testing import Sidecar
 from tests import otlp
 from tests.support import eventually
+
+pytestmark = pytest.mark.slow
 
 TOTALS = """
 SELECT (SELECT [count(*), count(DISTINCT span_id)] FROM spans WHERE service = $service),

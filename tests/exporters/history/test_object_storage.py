@@ -13,6 +13,8 @@ from tests import command, otlp, seaweed
 from tests.exporters.history.harness import History, call, dead_letter, on
 from tests.exporters.history.test_live import send
 
+pytestmark = pytest.mark.slow
+
 SPANS = "SELECT name FROM spans ORDER BY ALL"
 
 

@@ -102,11 +102,12 @@ def live(shared_sidecar, data, monkeypatch, request):
     """A run that has used one of its four steps."""
     monkeypatch.setenv("KILLCORD_DATA", str(shared_sidecar.data))
     run, agent = f"{request.node.name}/1", client.current(shared_sidecar.url)
-    agent.post(
-        "/v1/runs", budget_api.OpenRun(id=run, name=MARKUP, limits=budget_api.Limits(steps=4)), budget_api.Decision
-    )
-    agent.post("/v1/calls", budget_api.Reserve(id=run, run_id=run), budget_api.Decision)
-    agent.post("/v1/calls/settle", budget_api.Settle(id=run, run_id=run), budget_api.Decision)
+    for path, body in {
+        "/v1/runs": budget_api.OpenRun(id=run, name=MARKUP, limits=budget_api.Limits(steps=4)),
+        "/v1/calls": budget_api.Reserve(id=run, run_id=run),
+        "/v1/calls/settle": budget_api.Settle(id=run, run_id=run),
+    }.items():
+        agent.send(client.Ask(path, body, budget_api.Decision))
     return run
 
 

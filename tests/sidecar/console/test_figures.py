@@ -16,6 +16,8 @@ from tests.fleet.fleet import start_fleet
 from tests.sidecar.console.shop import Shop, bad_deploy, minutes_ago, order
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _traffic(shop):

@@ -13,6 +13,8 @@ from tests import otlp
 from tests.sidecar.console.shop import BAD_DEPLOY_ERROR, as_agent, bad_deploy, decide, minutes_ago, order
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _agents_use_the_shop(shop, monkeypatch):

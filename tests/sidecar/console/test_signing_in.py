@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
@@ -14,6 +15,8 @@ from killcord.testing import Sidecar
 from tests.command import killcord
 from tests.sidecar.console.shop import Shop, order
 from tests.support import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def heading(page, name):
