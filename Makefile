@@ -11,7 +11,7 @@ demo: .venv/.product
 	@$(BIN)/killcord demo
 
 test: .venv/.tools
-	$(BIN)/pytest -m 'not slow' --numprocesses auto --dist worksteal
+	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist worksteal
 
 test-slow: .venv/.tools
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile

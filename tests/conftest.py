@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Third-party telemetry stays off, in this process and in every one that a test starts.
@@ -8,6 +9,14 @@ os.environ.update(
     LOGFIRE_SEND_TO_LOGFIRE="false",
     TRACELOOP_TELEMETRY="false",
     DO_NOT_TRACK="1",
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
 )
+# Tests start hundreds of processes, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 pytest_plugins = ["tests.fixtures", "killcord.testing.plugin"]
+
+
+def pytest_collection_finish():
+    """The libraries that tests import make millions of objects, which every full collection would visit."""
+    gc.freeze()

@@ -1,3 +1,5 @@
+from contextlib import closing, contextmanager
+
 import pytest
 
 from killcord.storage.migrations import migrate
@@ -21,16 +23,22 @@ def postgres():
         yield server
 
 
+@contextmanager
+def ledger(request, folder, clock):
+    if request.param == "sqlite":
+        database = Sqlite(folder / "ledger.db", clock)
+    else:
+        database = Postgres(request.getfixturevalue("postgres").new_ledger(), clock)
+    with closing(database):
+        migrate(database, SCHEMA)
+        yield database
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def db(request, tmp_path, clock):
     """An empty ledger with storage's own tables, on a clock that the test moves."""
-    if request.param == "sqlite":
-        database = Sqlite(tmp_path / "ledger.db", clock)
-    else:
-        database = Postgres(request.getfixturevalue("postgres").new_ledger(), clock)
-    migrate(database, SCHEMA)
-    yield database
-    database.close()
+    with ledger(request, tmp_path, clock) as database:
+        yield database
 
 
 @pytest.fixture

@@ -47,7 +47,8 @@ class PostgresServer:
         if standby_of:
             self._run("pg_basebackup", "-d", standby_of.url, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
         else:
-            self._run("initdb", "-U", "killcord", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "--no-sync")
+            # SCRAM would cost each of thousands of connections 10 ms.
+            self._run("initdb", "-U", "killcord", "-A", "md5", "--pwfile=password", "-E", "UTF8", "--no-sync")
 
     def _run(self, command, *arguments, check=True):
         subprocess.run(

@@ -5,7 +5,10 @@ from collections import Counter
 
 import pytest
 
+from killcord.storage.sqlite import Sqlite
+from tests.fixtures import ledger
 from tests.otlp import CAPTURES, capture, single_spans
+from tests.support import FakeClock
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 
@@ -33,13 +36,31 @@ ARRIVALS = {
 }
 
 
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def shared_db(request, tmp_path_factory):
+    with ledger(request, tmp_path_factory.mktemp("captures"), FakeClock()) as database:
+        yield database
+
+
+@pytest.fixture
+def db(shared_db):
+    """Emptied after each test, since making its tables takes longer than the test does."""
+    yield shared_db
+    names = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    if not isinstance(shared_db, Sqlite):
+        names = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+    shared_db.transact(
+        lambda tx: [tx.execute(f"DELETE FROM {name}") for (name,) in tx.rows(names) if name != "schemas"]
+    )
+
+
 def test_every_capture_is_here():
     assert len(CAPTURES) == 51
 
 
 @pytest.mark.parametrize("arrival", ARRIVALS)
 @pytest.mark.parametrize("folder", CAPTURES, ids=lambda folder: folder.name)
-def test_a_capture_gives_its_true_totals(bench, clock, folder, arrival):
+def test_a_capture_gives_its_true_totals(bench, folder, arrival):
     requests, expected = capture(folder)
     bench.send(*ARRIVALS[arrival](requests))
 

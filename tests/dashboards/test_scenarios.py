@@ -4,6 +4,8 @@ import pytest
 
 from tests.dashboards.simulation import Simulation
 
+pytestmark = pytest.mark.slow
+
 MINUTE, HOUR = 60, 3600
 USUAL = ("v1", 1, 0.02)
 SPIKE = '{alertname="KillcordDeadLetterSpike"}'

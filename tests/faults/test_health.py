@@ -33,6 +33,8 @@ from tests.otlp import chat, request
 from tests.postgres import PASSWORD, PostgresServer, execute
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 OPEN = Ask("/v1/runs", OpenRun(id="r", name="job"), Decision)
 
 
@@ -103,7 +105,6 @@ def test_a_pooler_is_left_no_read_only_session_to_hand_back(postgres):
         eventually(lambda: not db.trouble() and db.leads())
 
 
-@pytest.mark.slow
 def test_after_a_failover_writes_the_lead_and_notices_move_to_the_new_primary():
     with PostgresServer() as old:
         with closing(Postgres(old.url)) as db:
