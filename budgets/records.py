@@ -68,4 +68,4 @@ class RunRecord(Record):
     shadow_kill_reason: str | None
     error: str | None
     may_repeat: bool = False
-    """History may have an earlier row of this run, from before the ledger let it go. The `runs` view joins the two."""
+    """History may have an earlier row of this run, from before it was archived. The `runs` view adds them up."""

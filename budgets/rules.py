@@ -1,4 +1,4 @@
-"""The one door to the budget rules. Every method works inside the caller's transaction."""
+"""The entry point to the budget rules. Every method works inside the caller's transaction."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -63,7 +63,10 @@ class Ledger:
         from_metrics.charge(self._unit(tx), readings)
 
     def sweeps(self, db: Database) -> list[Callable[[], bool]]:
-        """Each acts on one slice of what is due by the clock, in its own transaction, and says if there was any."""
+        """The background steps.
+
+        Each handles one slice of overdue rows in its own transaction, and returns whether there were any.
+        """
         return [
             partial(sweeping.sweep, db, "holds", "due_ns", lambda tx, ids: sweep.expire_holds(self._unit(tx), ids)),
             partial(sweeping.sweep, db, "runs", "due_ns", lambda tx, ids: sweep.check_runs(self._unit(tx), ids)),
@@ -73,7 +76,7 @@ class Ledger:
         return next(iter(self.statuses(tx, [run_id])), None)
 
     def statuses(self, tx: Tx, run_ids: Sequence[str]) -> list[budget_api.RunStatus]:
-        """Of those that the ledger still has, in the order given."""
+        """The statuses of these runs, in the order given. Runs that the ledger no longer has are left out."""
         unit = UnitOfWork(tx, self.policy, lock=False)
         unit.load(run_ids)
         return [status.run_status(unit, unit.runs[run_id]) for run_id in run_ids if run_id in unit.runs]

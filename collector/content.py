@@ -29,7 +29,7 @@ _FACTS = _words(
     "code count fingerprint id length method mode model name reason reasons role status tier timestamp tokens type "
     "version"
 )
-"""A key that ends in one of these describes content, and holds none."""
+"""A key that ends in one of these words is metadata, such as `prompt.id`, and is kept."""
 
 _KEPT_PREFIXES = ("killcord.tag.", "gen_ai.usage.", "ai.usage.", "llm.usage.", "llm.token_count.")
 _CONTENT_SUFFIXES = ("task_name",)

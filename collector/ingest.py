@@ -179,7 +179,7 @@ class Ingest:
         return results
 
     def weigh_again(self, status: HoldStatus) -> bool:
-        """Count afresh the spans that waited for a guarded call to leave this status. Returns whether any did."""
+        """Recount the spans that were waiting for a guarded call's status to change. Returns whether there were any."""
 
         def weigh(tx: Tx, keys: list[bytes]) -> None:
             tx.lock(Lock.TRACES)
@@ -200,6 +200,6 @@ class Ingest:
 
 
 async def _let_others_run() -> None:
-    """A decision takes a few turns of the event loop from socket to socket. Let any that waits have them all."""
+    """Yield to the event loop several times, so that a waiting decision can finish before ingest goes on."""
     for _ in range(6):
         await asyncio.sleep(0)

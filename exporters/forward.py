@@ -29,7 +29,7 @@ _ROUND_SECONDS = 1
 _HEADERS = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip"}
 _TOO_LARGE = 413
 _REFUSED = (400, _TOO_LARGE, 422)
-"""Sending the same again cannot help. A wrong key or path is not among these: it can be put right, so spans wait."""
+"""Statuses for which a retry cannot help. 401 and 404 are not here: a key or path can be fixed, so spans wait."""
 
 
 class Forwarder:

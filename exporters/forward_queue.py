@@ -1,4 +1,4 @@
-"""Batches of OTLP requests that wait on this sidecar's disk, a file a batch, within a fixed size."""
+"""Batches of OTLP requests that wait on this sidecar's disk, one file per batch, within a fixed size."""
 
 import gzip
 import re

@@ -1,6 +1,6 @@
 """The rows that recovery writes to history. Times are Unix nanoseconds.
 
-Each counter in `measures` is a sum over one of these topics. The fields named in `CONTENT` hold users' own data.
+Each counter in `metrics` is a sum over one of these topics. The fields named in `CONTENT` hold users' own data.
 """
 
 from killcord.storage.queues.outbox import Record

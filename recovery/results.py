@@ -51,7 +51,7 @@ def kill_for(run: RunStatus, agents: list[str]) -> Kill | None:
 
 
 def stale(result: RunResult, request: recovery_api.InRun) -> str | None:
-    """Why a worker that goes by an old plan may not write."""
+    """The refusal for a worker that is still on an old version of the plan, or None."""
     if request.plan in (None, result.plan):
         return None
     return (
@@ -61,7 +61,7 @@ def stale(result: RunResult, request: recovery_api.InRun) -> str | None:
 
 
 def note_check(tx: Tx, before: RunResult, passed: bool, at_ns: int) -> None:
-    """The latest check stands, and of two at one time the one that failed."""
+    """Keep the latest check. If two have the same time, keep the one that failed."""
     if before.checked_ns is None or (at_ns, not passed) > (before.checked_ns, not before.verified):
         change(tx, before, replace(before, verified=passed, checked_ns=at_ns))
 

@@ -56,7 +56,7 @@ class SidecarRefused(KillcordError):
 
 
 class Halt(BaseException):
-    """Unwinds code that swallows `BudgetExceeded`, which it becomes again at the edge of the killed block."""
+    """Raised to code that caught `BudgetExceeded` and called again. The killed block turns it back into that error."""
 
     def __init__(self, error: BudgetExceeded) -> None:
         super().__init__(error)
@@ -71,7 +71,7 @@ def needs_whole_product(what: str) -> ImportError:
 
 
 def unretryable(error: KillcordError) -> KillcordError:
-    """The same error, as one of the loaded model clients' own too. They retry and rewrap every other kind."""
+    """The same error, also as a subclass of the model clients' own errors. They retry and rewrap every other kind."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in _CLIENT_ERRORS.items())
     bases = tuple(base for base in found if base and not isinstance(error, base))
     kind: type = type(error)

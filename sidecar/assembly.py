@@ -119,7 +119,7 @@ class Assembly:
 
 
 def _open_ledger(settings: Settings, folder: DataFolder, clock: Clock | None) -> Database:
-    """A folder keeps to its kind of ledger: the other kind would not know its kills, or its waiting spans."""
+    """Refuse to switch a folder between SQLite and PostgreSQL: the new ledger would lack its kills and waiting spans."""
     if not settings.ledger:
         if folder.spool.exists():
             raise FolderError(f"{folder.path} belongs to a fleet. Give its --ledger, or choose another --data.")

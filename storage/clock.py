@@ -1,4 +1,4 @@
-"""The time of day, with no leaps. A system clock that jumps ahead would otherwise fire every deadline at once."""
+"""The time of day, without jumps. A system clock that jumps ahead would otherwise fire every deadline at once."""
 
 import time
 

@@ -87,7 +87,7 @@ class Tx(ABC):
         return found
 
     def insert(self, table: str, rows: Sequence[Sequence[Any]], on_conflict: str) -> None:
-        """Rows with distinct keys, in few statements: each one costs a round trip, or a turn at the interpreter."""
+        """Insert rows with distinct keys, in few statements, since each costs a round trip."""
         start = 0
         while left := len(rows) - start:
             # Powers of two, so that few statements have to be prepared.
@@ -172,7 +172,7 @@ class Database(ABC):
 
 
 def _probe(tx: Tx) -> None:
-    """A write that reaches the disk, leaves nothing, and waits for no other sidecar's."""
+    """A test write that reaches the disk, leaves no row, and waits for no other sidecar."""
     name = secrets.token_hex(8)
     tx.execute("INSERT INTO schemas VALUES (?, 0)", (name,))
     tx.execute("DELETE FROM schemas WHERE name = ?", (name,))

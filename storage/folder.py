@@ -112,7 +112,7 @@ class DataFolder:
 
 
 def is_served(data: Path) -> bool:
-    """Whether a sidecar has its lock on the folder, which unlike its announcement cannot outlive it."""
+    """Whether a sidecar is using the folder. This checks its lock, since `sidecar.json` can outlive the process."""
     if not read_address(data):
         return False
     folder = os.open(data, os.O_RDONLY)

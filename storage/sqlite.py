@@ -128,7 +128,7 @@ class Sqlite(Database):
         return await done
 
     def _commit_group(self) -> None:
-        """What came in one turn of the loop shares a transaction. If any of it fails, each part goes on its own."""
+        """Work from one pass of the event loop shares a transaction. If that fails, each part is run alone."""
         group, self._group = self._group, []
         for start in range(0, len(group), _GROUP):
             parts = group[start : start + _GROUP]
@@ -174,7 +174,7 @@ class Sqlite(Database):
             raise self._failure(action, error) from error
 
     def _failure(self, action: str, cause: object) -> Unavailable:
-        """This counts against health, as a disk can have room for the probe and none for a decision."""
+        """A failed write marks the ledger unhealthy, since a disk can have room for the probe but not for a decision."""
         self._note_health(message := f"The ledger cannot be {action}: {cause}.")
         return Unavailable(message)
 

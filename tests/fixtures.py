@@ -1,4 +1,4 @@
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -25,12 +25,14 @@ def postgres():
 
 @contextmanager
 def ledger(request, folder, clock):
-    if request.param == "sqlite":
-        database = Sqlite(folder / "ledger.db", clock)
-    else:
-        database = Postgres(request.getfixturevalue("postgres").new_ledger(), clock)
-    with closing(database):
-        migrate(database, SCHEMA)
+    with ExitStack() as stack:
+        if request.param == "sqlite":
+            database = Sqlite(folder / "ledger.db", clock)
+        else:
+            server = request.getfixturevalue("postgres")
+            shared = not {"bench", "desk"}.isdisjoint(request.fixturenames)
+            database = Postgres(stack.enter_context(server.used_ledger()) if shared else server.new_ledger(), clock)
+        migrate(stack.enter_context(closing(database)), SCHEMA)
         yield database
 
 

@@ -37,6 +37,7 @@ class PostgresServer:
         self._bin = Path(initdb).resolve().parent
         self._folder = Path(tempfile.mkdtemp(prefix="killcord-postgres-"))
         self._schemas = itertools.count()
+        self._spare = None
         self.port = free_port()
         self.url = f"postgresql://killcord:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self._options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync={'on' if durable else 'off'}"
@@ -92,6 +93,16 @@ class PostgresServer:
         """The URL of an empty schema."""
         execute(self.url, f"CREATE SCHEMA {(schema := f's{next(self._schemas)}')}")
         return f"{self.url}?options=-csearch_path%3D{schema}"
+
+    @contextmanager
+    def used_ledger(self):
+        """Like `new_ledger`, but it may have empty tables from an earlier test, since making them is slow."""
+        url, self._spare = self._spare or self.new_ledger(), None
+        yield url
+        with psycopg.connect(url, autocommit=True) as connection:
+            found = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
+            connection.execute(";".join(f"DELETE FROM {name}" for (name,) in found if name != "schemas"))
+        self._spare = url
 
     def new_database(self):
         """The URL of an empty database."""

@@ -1,18 +1,24 @@
 """The examples of the README and of the pages on budgets, OTLP and the API run, and every link leads somewhere."""
 
 import json
+import os
 import re
 import subprocess
+import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import requests
 
+from killcord._patches import FOR_EXPLICIT_CALLS, PATCHES
 from killcord.budgets.policy.file import parse_policy
-from tests.support import program
+from killcord.testing import Sidecar
+from tests.support import eventually, program
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 
 
 def blocks(page, language):
@@ -26,6 +32,32 @@ def test_the_readme_guards_an_agent(sidecar, provider):
     with pytest.raises(Exception, match="step_budget_exceeded"):
         exec(example, {})
     assert len(provider.requests) == 20
+
+
+def test_the_tutorial_prints_what_it_says(tmp_path):
+    (tmp_path / "agent.py").write_text(*blocks("docs/tutorial.md", "python"))
+    with Sidecar(tmp_path / "data") as sidecar:
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "KILLCORD_URL": sidecar.url, "KILLCORD_DATA": str(sidecar.data)}
+        shell = partial(subprocess.check_output, shell=True, text=True, cwd=tmp_path, env=env)
+        (run, query), (stopped, rows) = (blocks("docs/tutorial.md", language) for language in ("sh", "text"))
+        assert shell(run) == stopped
+        eventually(lambda: shell(query) == rows)
+
+
+def test_the_table_of_patches_is_the_codes():
+    table = (ROOT / "docs/shim.md").read_text().partition("## What the shim patches")[2].partition("## ")[0]
+    rows = ([re.findall("`(.*?)`", cell) for cell in row] for row in re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.M))
+    assert {pair for modules, methods in rows for pair in product(modules, methods)} == {
+        (patch.module, method) for patch in (*PATCHES, *FOR_EXPLICIT_CALLS) for method in patch.methods.split()
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = "sdk|storage|budgets|recovery|collector|exporters|sidecar|tests|dashboards"
+    named = re.findall(rf"`((?:{folders})/[\w/.]*(?:/|\.\w+))`", page.read_text())
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_policies_are_valid():

@@ -38,7 +38,7 @@ def in_words(row: Row) -> Row:
 
 
 def prices(policy: Policy) -> list[Row]:
-    """In dollars for a million tokens."""
+    """In dollars per million tokens."""
     named = dict(policy.prices.overrides)
     if policy.prices.fallback != Policy().prices.fallback:
         named["(no known price)"] = policy.prices.fallback
@@ -49,7 +49,7 @@ def prices(policy: Policy) -> list[Row]:
 
 
 def limits(policy: Policy, run: StoredRun, agent: str | None) -> list[Row]:
-    """Every bound that the ledger would put on this run, and on this agent in it, before code tightens any."""
+    """Every limit that the policy puts on this run, and on this agent in it. Code may lower them."""
     agents = [agent] if agent else []
     by_scope: dict[str, list[bounds.Bound]] = {}
 

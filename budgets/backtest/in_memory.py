@@ -14,7 +14,7 @@ from killcord.storage.sqlite import Sqlite
 
 @contextmanager
 def in_memory_database() -> Iterator[Database]:
-    """Only `transact` sees its tables, as each connection has a memory of its own."""
+    """Use only `transact`: any other connection would get its own empty in-memory database."""
     with closing(Sqlite(Path(":memory:"))) as db:
         migrate(db, storage_schema.SCHEMA, archive.SCHEMA, schema.SCHEMA)
         yield db

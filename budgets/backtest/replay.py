@@ -44,10 +44,10 @@ class PastRun(msgspec.Struct, gc=False):
 
     # What the replay finds, and where it has got to.
     kill: budget_api.Kill | None = None
-    """Of the run or, failing that, the first of an agent in it."""
+    """The run's kill or, if it has none, the first kill of one of its agents."""
     shadow_kill: budget_api.Kill | None = None
     spent: Spend = msgspec.field(default_factory=Spend)
-    """By every call, saved or not."""
+    """Spent by all calls, including those that the kill would have prevented."""
     saved: Spend = msgspec.field(default_factory=Spend)
     stopped_ns: int | None = None
     watched: bool = False
@@ -58,7 +58,7 @@ class PastRun(msgspec.Struct, gc=False):
 
 
 class PastEvent(NamedTuple):
-    """A call when the ledger would have heard of it or, with no call, the moment at which the run's clock stopped."""
+    """A call, at the time when the ledger would have learnt of it. With no call, the end of the run."""
 
     at_ns: int
     run: PastRun
@@ -68,7 +68,7 @@ class PastEvent(NamedTuple):
 
 
 def untested(policy: Policy) -> list[tuple[str, str]]:
-    """The budgets and limits that history has too little to judge."""
+    """The budgets and limits that cannot be tested, because history lacks the data."""
     return [
         (budget.name, limit)
         for budget in policy.budgets
@@ -150,7 +150,7 @@ class _Replayer:
         return unit.runs
 
     def _tell(self, tx: Tx, event: PastEvent) -> None:
-        """A call known from its span has been made, and the kill comes after it."""
+        """Charge the call, then check the limits: a span reports a call that is already made."""
         tx.now = event.at_ns
         if kill := self._ledger.observe(tx, _activities([event])).get(event.run.key):
             _note(event.run, kill.to_wire(), tx.now)
@@ -213,7 +213,7 @@ def _note(run: PastRun, kill: budget_api.Kill, now: int) -> None:
 
 
 def _prevented(event: PastEvent) -> bool:
-    """Whether it would not have happened, and if so count it as saved. A call in flight at the kill is still paid."""
+    """Whether the kill would have prevented this call, which then counts as saved. A call in flight is not saved."""
     run, call = event.run, event.call
     if run.stopped_ns is None or (call and not call.guarded and call.started_ns < run.stopped_ns):
         return False

@@ -12,7 +12,7 @@ from killcord.storage.database import HOUR, SECOND
 
 _MOST = 2**62
 Outer = dict[str, list[str]]
-"""By id, the runs that a run was opened inside, each with the agents that were open in it."""
+"""The enclosing runs by id, each with the agents that were open in it."""
 
 
 class Spend(msgspec.Struct, array_like=True, gc=False):
@@ -26,7 +26,7 @@ class Spend(msgspec.Struct, array_like=True, gc=False):
         self.usd += sign * other.usd
 
     def clamp(self) -> None:
-        """Keep to what a ledger can hold, and refund no more than was charged."""
+        """Clamp to the range that the database can store, and never refund more than was charged."""
         if not (self.steps >= 0 and self.tokens >= 0 and 0 <= self.usd <= _MOST):
             self.steps, self.tokens, self.usd = max(self.steps, 0), max(self.tokens, 0), min(max(self.usd, 0), _MOST)
 
@@ -83,19 +83,19 @@ class RunAccount(Account):
     """The account of a run, or of an agent in one."""
 
     limits: Limits = {}
-    """Those set in code."""
+    """The limits that were set in code."""
     guarded: bool = False
-    """A shim asks before it spends, and the sidecar's clock times it."""
+    """True if a shim opened it. Its time is then measured by the sidecar's clock."""
     kill: StoredKill | None = None
     elapsed_ns: int = 0
     running_since_ns: int | None = None
     entries: list[str] = []
     tools_asked: int = 0
     tools_seen: int = 0
-    """A tool call shows in the reply that asks for it, in a span, or in both: the larger total is the count."""
+    """Tool calls are seen in replies, in spans, or in both. The larger of the two totals is used."""
     retries: int = 0
     streaks: dict[str, tuple[str, int]] = {}
-    """By kind of call: the last fingerprint, and how many times running it has come."""
+    """By kind of call: the last fingerprint, and how many times in a row it has come."""
     inner: Limits = {}
     """What the runs opened inside it have used. It counts against the limits here, and is in history as theirs."""
 
@@ -146,14 +146,14 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
     estimated_calls: int = 0
     unpriced_calls: int = 0
     evidence: int = 0
-    """How many spans make this a run. Late spans can move them all to another, and then it never was one."""
+    """How many spans show that this is a run. If late spans move them all to another run, it is deleted."""
     last_span_ns: int = 0
     running: bool = True
     ended_ns: int | None = None
     outcome: str | None = None
-    """How it last ended, kills aside. It stays while the run is taken up again."""
+    """How it last ended, not counting kills. Resuming the run does not clear it."""
     straggling: bool = False
-    """Running only because a call came after its end, so no further end may come."""
+    """A call after its end reopened it, so it may never be ended again."""
     error: str | None = None
     error_agent: str | None = None
     shadow_kills: list[StoredKill] = []
@@ -163,13 +163,13 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
     """The labels under which it is counted as finished."""
     outer: Outer = {}
     likely_ending: Ending | None = None
-    """Becomes its ending if no more spans come."""
+    """The ending that applies if no more spans come."""
     enclosing: list[dict[str, str]] = []
     """The labels of the runs whose spans are around this run's."""
     resumed: bool = False
     """It came back from the archive with a fresh budget."""
     rooted: bool = False
-    """Its topmost span has come, or its opener named its trace. So it is not the late part of another."""
+    """Its topmost span has arrived, or the shim named its trace. So it is not a late part of an earlier run."""
 
     @property
     def state(self) -> str:
@@ -197,7 +197,7 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
         return account
 
     def accounts(self, agents: list[str]) -> list[RunAccount]:
-        """The run's own and each named agent's, once even if an agent is inside itself."""
+        """The run's account and each named agent's. An agent that calls itself appears once."""
         return [self.account, *map(self.agent, dict.fromkeys(agents))]
 
     def kill_for(self, agents: list[str]) -> StoredKill | None:

@@ -31,7 +31,7 @@ class UnknownCall(Exception):
 
 class Wait(budget_api.Decision):
     account: str = Field(exclude=True)
-    """Names what is full, so that those who wait for the same thing can queue."""
+    """Identifies the full account, so that callers who wait for the same one can queue."""
 
 
 @dataclass(slots=True)
@@ -176,7 +176,7 @@ def _demand(
     fingerprint: str | None,
     one_of: str | None,
 ) -> None:
-    """Kill if one more call with this fingerprint would be a loop, or if there is not one more `one_of` left."""
+    """Kill if this fingerprint would exceed `repeats`, or if the limit named by `one_of` is used up."""
     for bound in bounds:
         if _refuses(bound, kind, fingerprint, one_of):
             unit.breach(run, bound, by)
@@ -266,7 +266,7 @@ def _settled(unit: UnitOfWork, hold: Hold, request: budget_api.Settle, known: bo
 
 
 def close(unit: UnitOfWork, run: StoredRun, hold: Hold, call: CallRecord | None) -> None:
-    """Replace a hold, or the estimate that it became, with this call; or with nothing if none was answered."""
+    """Replace a hold, or the estimate charged for it, with the real call. An unanswered call is charged nothing."""
     before = hold.call
     agents = hold.agents or ([before.agent] if before.agent else [])
     if hold.status is HoldStatus.HELD:

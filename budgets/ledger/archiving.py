@@ -15,7 +15,7 @@ RESUMABLE_FOR = 7 * DAY
 
 
 def archive_runs(tx: Tx, run_ids: Collection[str], until: int) -> None:
-    """A run with an id of its own may come again at any time, so who it belongs to stays for good."""
+    """A run that was given an id can be resumed at any time, so its tags are kept for good."""
     tx.lock(Lock.RUN, run_ids)
     rows = tx.rows_in("DELETE FROM runs WHERE keep_until_ns <= ? AND id IN ({}) RETURNING id, state", run_ids, (until,))
     named = {run.id: run for _, state in rows if (run := decode_run(state)).resumable}

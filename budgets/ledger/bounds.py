@@ -27,7 +27,7 @@ class Bound(msgspec.Struct, gc=False):
         return self.shared_id or f"{self.outer.id if self.outer else ''}/{self.agent or ''}"
 
     def left(self, now: int) -> int:
-        """What is not spent. Holds may come back, so they are not taken off."""
+        """The limit minus what is spent. Holds are not subtracted, since they may be released."""
         return self.limit - self.account.reading(self.dimension, now)
 
     def kill(self, run: StoredRun, now: int, by: str | None, wanted: int = 0, *, cut_short: bool = False) -> StoredKill:
@@ -101,7 +101,7 @@ def _each(
 
 
 def tightest(amounts: Iterable[tuple[Bound, int]]) -> Limits:
-    """The least amount, and never less than none, for each dimension that an enforced bound limits."""
+    """For each limited dimension, the smallest amount among the enforced bounds, and at least 0."""
     least: Limits = {}
     for bound, amount in amounts:
         if not bound.shadow and amount <= least.get(bound.dimension, amount):

@@ -1,4 +1,4 @@
-"""Adds calls up for the durable counters, so that a batch costs one addition a series."""
+"""Sums calls for the durable counters, so that a batch costs one addition per series."""
 
 from killcord.budgets.records import CallRecord
 from killcord.storage.database import Tx

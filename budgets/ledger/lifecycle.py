@@ -30,7 +30,7 @@ def first_time(tx: Tx, run: StoredRun, request_id: str, *, remember: bool = True
 
 
 def take_up(unit: UnitOfWork, run: StoredRun, agents: list[str]) -> None:
-    """Note that a shim is at work in the run. One that goes on after another has ended it was running all along."""
+    """Mark the run as running. If another process ended it while this one went on, that ending is undone."""
     run.active_ns = unit.now
     if not run.account.kill and not run.running:
         run.running = run.straggling = True

@@ -1,4 +1,4 @@
-"""The ledger's state as the wire models give it."""
+"""Converts the ledger's state to the API's models."""
 
 from killcord.budgets.ledger import bounds as rules
 from killcord.budgets.ledger.accounts import RunAccount, StoredRun

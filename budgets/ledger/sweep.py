@@ -31,7 +31,7 @@ def review_deadlines(db: Database) -> None:
 
 
 def follow_clock(db: Database, clock: SteadyClock) -> None:
-    """Go over to a system clock that has jumped, with every live run and hold keeping the time that it had left."""
+    """Switch to a system clock that has jumped. Live runs and holds keep the time that they had left."""
 
     def shift(tx: Tx) -> None:
         for table in ("runs", "holds"):

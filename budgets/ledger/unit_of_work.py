@@ -30,7 +30,7 @@ STRAGGLER_QUIET = MINUTE
 _WINDOW_KEPT = 8 * DAY
 _UNUSED_ACCOUNT_KEPT = 90 * DAY
 _PASSED_ON = (*SPEND, "tool_calls", "retries")
-"""The limits of a run that bind the runs inside it. Its deadline reaches them as its kill."""
+"""The limits that also apply to nested runs. The deadline is not one: they are stopped by the outer run's kill."""
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_account = msgspec.msgpack.Decoder(SharedAccount).decode
@@ -120,7 +120,10 @@ class UnitOfWork:
         tags: dict[str, str],
         enclosing: list[dict[str, str]] | None = None,
     ) -> bool:
-        """Fill in what the run lacks, and say if it did. Its spend moves to the shared accounts that now apply."""
+        """Add the labels that the run lacks, and return whether any were new.
+
+        Its spend moves to the shared accounts that now apply.
+        """
         enclosing = run.enclosing if enclosing is None else enclosing
         labelled = (run.name or name, run.service or service, run.version or version, tags | run.tags, enclosing)
         if labelled == (run.name, run.service, run.version, run.tags, run.enclosing):
@@ -156,7 +159,10 @@ class UnitOfWork:
         return found
 
     def account(self, account_id: str) -> SharedAccount | None:
-        """A shared account with every move so far applied. All that are due are locked together, in one order."""
+        """A shared account with all pending changes applied.
+
+        The accounts that have any are locked together, in a fixed order.
+        """
         if self._moves or account_id not in self._accounts:
             unread = {account_id, *self._moves} - self._accounts.keys()
             if self._lock:
@@ -260,7 +266,7 @@ class UnitOfWork:
         run.finish(at, "completed" if error is None else "failed")
 
     def enforce(self, run: StoredRun, checked: Iterable[Bound], by: str | None) -> None:
-        """Kill for whatever is over its limit, for any deadline that has come, and for a kill of what it is inside."""
+        """Kill the run or its agents if a limit is exceeded, a deadline has passed, or an enclosing run is killed."""
         now = self.now
         for outer, agents in self.around(run.outer) if run.running else ():
             if kill := outer.kill_for(agents):
@@ -271,7 +277,7 @@ class UnitOfWork:
                 self.breach(run, bound, bound.agent or by)
 
     def save(self, *, record: bool = True) -> None:
-        """Write everything back. `record=False` spares history a row when nothing that it shows has changed."""
+        """Write everything back. `record=False` skips the history row, for changes that history does not show."""
         tx = self.tx
         self._save_accounts()
         gone = {

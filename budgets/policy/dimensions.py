@@ -48,7 +48,7 @@ def from_wire(limits: budget_api.Limits) -> Limits:
 
 
 def to_wire(limits: Limits) -> budget_api.Limits:
-    """Top-ups can take a limit past what the wire allows, which is as good as none."""
+    """Top-ups can raise a limit above the API's maximum. It is then reported as unlimited."""
     values = {name: DIMENSIONS[name].outward(min(amount, _MOST[name])) for name, amount in limits.items()}
     return budget_api.Limits.model_validate(values)
 

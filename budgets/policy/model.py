@@ -18,7 +18,7 @@ BUILT_IN: Limits = {
     "tool_calls": 5000,
     "retries": 500,
 }
-"""Fills in what neither the policy nor the code limits for a run."""
+"""The default limits of a run, used where neither the policy nor the code sets one."""
 
 WINDOWS = ("hour", "day", "month")
 FOREVER = 2**63 - 1

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 _SLOT = 15 * MINUTE
-"""Prices change by the date and the time of day, and never within one of these."""
+"""Prices depend on the date and the time of day, but never change within one period of this length."""
 
 
 class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -35,7 +35,7 @@ class Usage(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class Tier:
-    """Picodollars a token, for every token of a call whose input is above `start`."""
+    """Picodollars per token. A call whose input is above `start` pays these rates for all its tokens."""
 
     input: int
     output: int
@@ -48,7 +48,7 @@ class Tier:
 
     @classmethod
     def of(cls, per_million: Mapping[str, Decimal], start: int = -1) -> Tier:
-        """From dollars a million tokens. A class of token with no price of its own costs what its parent does."""
+        """From dollars per million tokens. Cached input with no price of its own costs as much as plain input."""
         rate = {name: ceil(price * 10**6) for name, price in per_million.items()}
         plain, output = rate["input"], rate.get("output", 0)
         write = rate.get("cache_write", plain)
@@ -90,7 +90,7 @@ class Rates:
 
 
 FALLBACK = {"input": Decimal(15), "output": Decimal(75), "cache_write": Decimal("18.75"), "cache_write_1h": Decimal(30)}
-"""Dollars a million tokens for a model with no known price: those of a dear frontier model, with no cache discount."""
+"""Dollars per million tokens for a model with no known price: an expensive model's, with no cache discount."""
 
 
 class Prices:

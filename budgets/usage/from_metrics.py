@@ -1,4 +1,7 @@
-"""Tokens that a service reports only as a metric. They belong to no run, and give way to the service's own spans."""
+"""Tokens that a service reports only as a metric.
+
+They belong to no run, and are ignored if the service also sends spans.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple

@@ -27,7 +27,7 @@ _ANCESTORS = 64
 
 
 class Inherited(NamedTuple):
-    """What a span hands down to its children."""
+    """What a span's children inherit from it."""
 
     run: str | None
     agent: str | None
@@ -42,7 +42,7 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     """For each id, a position in `contexts`."""
     contexts: list[Inherited]
     awaited: dict[bytes, bool]
-    """The missing parents that have calls beneath them, and whether with no tool or agent between."""
+    """Parents that have not arrived but have calls beneath them. True if no tool or agent span is in between."""
 
 
 _decode = msgspec.msgpack.Decoder(list[TraceSummary]).decode
@@ -74,7 +74,7 @@ class ArchivedTrace:
                 span.parent = b""
 
     def repeating(self, trace: Trace) -> Iterable[TraceSpan]:
-        """The spans that came after the archived calls beneath them, and only repeat their usage."""
+        """Late parent spans whose usage only repeats that of archived calls beneath them."""
         for span_id, directly in self._awaited.items():
             for span in islice(trace.ancestry(span_id), _ANCESTORS):
                 if span.sighting is not None and (directly or span.kind is not Kind.MODEL):
@@ -87,7 +87,7 @@ def recall(tx: Tx, trace_ids: Collection[bytes]) -> dict[bytes, ArchivedTrace]:
 
 
 def dropped(tx: Tx, late: list[tuple[bytes, TraceSpan]]) -> set[int]:
-    """The identities of these spans, each given with its trace id, that ended in a minute in which it had spans."""
+    """The ids of the spans that may be resends: their trace has a fingerprint for the minute in which they ended."""
     until = archive.forgotten_until(tx) if late else 0
     prints = {id(span): (span.end, archive.fingerprint(trace_id)) for trace_id, span in late if span.end <= until}
     found = archive.noted(tx, prints.values(), f"source = {archive.TRACES}")

@@ -28,7 +28,7 @@ _TOOL, _AGENT, _MODEL = Kind.TOOL, Kind.AGENT, Kind.MODEL
 class Count:
     """One batch's effect: `activities` for budgets, `reports` for recovery, and which spans were `resent`.
 
-    `again` has the keys of sightings that are to be weighed once more.
+    `again` has the keys of sightings that must be compared with guarded calls again.
     """
 
     def __init__(
@@ -160,7 +160,7 @@ class Count:
                 part.name = span.agent or span.name
 
     def _book(self, trace: Trace, span: TraceSpan, parent: TraceSpan | None, activity: Activity) -> None:
-        """Count a span as evidence of its run, as a tool call and as an agent's time, undoing any earlier count."""
+        """Count a span toward its run, its tool calls and its agent's time, after undoing any earlier count of it."""
         is_tool = span.kind is _TOOL
         if is_tool and parent is not None and parent.kind is _TOOL and parent.name == span.name:
             is_tool = trace.head.sources[parent.source].scope == trace.head.sources[span.source].scope
@@ -236,7 +236,7 @@ class Count:
             self._traces.update(self._store.load(self._tx, missing))
 
     def _sightings(self, keys: Iterable[bytes]) -> list[LocatedSighting]:
-        """The sightings with these keys, but for those whose trace the ledger has forgotten."""
+        """The sightings with these keys, except those whose trace the ledger no longer has."""
         self._load(keys := list(keys))
         traces = ((self._traces.get(key[:16]), key[16:]) for key in keys)
         spans = ((trace, trace.spans.get(span_id)) for trace, span_id in traces if trace)

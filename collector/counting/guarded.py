@@ -19,7 +19,10 @@ _FAMILY = re.compile(r"[a-z]*")
 
 
 def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
-    """By position, the groups that are counted already; with the hold, unless it is gone or is one of several."""
+    """The groups that a guarded call already covers, by position.
+
+    Each has its hold, or None if that is gone or ambiguous.
+    """
     found: dict[int, Hold | None] = {
         position: None
         for position, group in enumerate(groups)
@@ -59,7 +62,7 @@ def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
 
 
 def outdated_guesses(tx: Tx, status: HoldStatus, most: int) -> list[bytes]:
-    """The keys of sightings that were weighed against a hold in this status, which it has since left."""
+    """The keys of sightings that were compared with a hold in this status, whose status has since changed."""
     rows = tx.rows(
         "SELECT guesses.id FROM guesses LEFT JOIN holds ON holds.id = hold_id "
         "WHERE guesses.status = ? AND (holds.id IS NULL OR holds.status <> guesses.status) LIMIT ?",
@@ -69,7 +72,7 @@ def outdated_guesses(tx: Tx, status: HoldStatus, most: int) -> list[bytes]:
 
 
 def _awaited(candidates: list[Hold], during: list[Hold]) -> Hold | None:
-    """A hold whose settlement could change the verdict."""
+    """A hold that is not settled yet. Its usage may show that this span is another call after all."""
     if any(hold.status is HoldStatus.SETTLED for hold in candidates):
         return None
     unsettled = [hold for hold in candidates or during if hold.status in (HoldStatus.HELD, HoldStatus.ESTIMATED)]
@@ -84,7 +87,7 @@ def _is_of(one: LocatedSighting, hold: Hold) -> bool:
 
 
 def _could_be(one: LocatedSighting, hold: Hold) -> bool:
-    """Whether nothing tells this span apart from a guarded call that began while it was open."""
+    """Whether this span could be that of a guarded call that began while the span was open."""
     call, sighting = hold.call, one.sighting
     if one.span.kind is not Kind.MODEL:
         return call.trace_id == one.trace.hex

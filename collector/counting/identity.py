@@ -1,4 +1,4 @@
-"""Whose run a span is in, and which runs are around that one, as the shared budgets need to know."""
+"""Which tenant's run a span belongs to, and which runs enclose that one. Shared budgets need both."""
 
 from collections.abc import Collection, Iterable
 
@@ -51,7 +51,7 @@ def separate_tenants(tx: Tx, traces: Collection[Trace]) -> dict[bytes, str]:
 
 
 def newly_enclosed(trace: Trace) -> Iterable[tuple[str, list[dict[str, str]]]]:
-    """The runs of a trace for which more is now known of the runs around them, with the labels of each of those."""
+    """The runs in a trace whose enclosing runs have changed, each with the labels of those runs."""
     parts = trace.head.parts
     for run_id, part in parts.items():
         enclosing, inner, passed = [], part, {run_id}

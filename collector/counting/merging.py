@@ -44,7 +44,9 @@ def contains(outer_start: int, outer_end: int, start: int, end: int) -> bool:
 
 
 def same_response(a: LocatedSighting, b: LocatedSighting) -> bool:
-    """Some servers reuse ids, which shows when one instrumentation reports one id twice, apart, with other usage."""
+    """Whether a server reused a response id: one instrumentation reported it for two separate spans with different
+    usage.
+    """
     if not a.sighting.response_id or a.sighting.response_id != b.sighting.response_id:
         return False
     apart = a.span.end <= b.span.start or b.span.end <= a.span.start
@@ -52,7 +54,7 @@ def same_response(a: LocatedSighting, b: LocatedSighting) -> bool:
 
 
 def look_alike(outer: LocatedSighting, inner: LocatedSighting) -> bool:
-    """With no id and no ancestry to go by: two instrumentations of one service saw the same usage at the same time."""
+    """Match without ids or ancestry: two instrumentations of one service saw the same usage at the same time."""
     return (
         outer.counts == inner.counts
         and (outer.counts is not None or outer.trace is inner.trace)
@@ -140,7 +142,7 @@ def _innermost_first(one: LocatedSighting) -> tuple[int, int, bool, bytes]:
 
 
 def home(group: Group) -> LocatedSighting:
-    """The sighting that knows best whose call this is."""
+    """The sighting with the most information about the call's run and agent."""
     ordered = sorted(group, key=_innermost_first)
     return max(ordered, key=lambda one: (one.span.run is not None, one.span.agent is not None, bool(one.span.parent)))
 

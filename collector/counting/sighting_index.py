@@ -18,7 +18,7 @@ from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import MINUTE, Lock, Row, Tx
 
 _LOOK_AHEAD = 5 * MINUTE
-"""How much later than one sighting another of the same call may end."""
+"""The most by which the end times of two sightings of one call may differ."""
 _NEAREST = 8
 _SLICE = 1000
 _LOW = 0xFFFFFFFF
@@ -26,7 +26,7 @@ _END, _START, _USAGE, _RESPONSE, _KEY = range(5)
 
 
 def record_and_find(tx: Tx, new: list[LocatedSighting]) -> Iterator[tuple[LocatedSighting, bytes]]:
-    """Index new sightings, and pair each with the keys of other instrumentations' that could be of the same call."""
+    """Index new sightings. Returns each with the keys of other instrumentations' sightings that could be the same call."""
     by_scope: dict[str, list[LocatedSighting]] = defaultdict(list)
     for one in new:
         by_scope[one.trace.head.sources[one.span.source].scope].append(one)
@@ -115,7 +115,7 @@ def _nearest(rows: list[Row], end: int) -> list[Row]:
 
 
 def forget(tx: Tx) -> bool:
-    """Keep only the response ids of a slice of the sightings that are past their time. Returns whether any were."""
+    """Shrink one slice of expired sightings to their response ids. Returns whether there were any."""
     tx.lock(Lock.TRACES)
     (oldest,) = tx.rows("SELECT MIN(id) FROM emitters")[0]
     if oldest is None or (oldest >> 32) + 1 > (tx.now - RESEND_WINDOW) // MINUTE:

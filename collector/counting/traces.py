@@ -32,9 +32,9 @@ class RunInTrace(msgspec.Struct, array_like=True, gc=False):
     blame: tuple[int, str] | None = None
     """The start and the agent of the latest span that failed, which is where an unhandled error came from."""
     marked: bool = False
-    """Its spans make a run."""
+    """Its spans include an agent, model or tool span, so it counts as a run."""
     above: bytes = b""
-    """The span of another run that its topmost span is beneath."""
+    """The parent of its topmost span, if that parent is in another run."""
     enclosing: list[dict[str, str]] = []
     """The labels of the runs around it, as the ledger was last told them."""
 
@@ -50,7 +50,7 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     archived: bool = False
     """Its earlier spans are in the archive."""
     guessed: bool = False
-    """A span of it is to be weighed again when a guarded call is settled."""
+    """One of its spans must be compared with a guarded call again when that call is settled."""
     renamed: dict[str, str] = {}
     """The ids of other tenants' runs that its spans name, each with the id that they are counted under."""
 
@@ -95,7 +95,7 @@ class Trace:
                     waiting += [spans[child] for child in children[span.id]]
 
     def ancestry(self, span_id: bytes) -> Iterator[TraceSpan]:
-        """A span and those above it, as far as they have come. It has no end if their parents form a circle."""
+        """A span and its ancestors that have arrived. It never ends if the parents form a cycle."""
         while span := self.spans.get(span_id):
             yield span
             span_id = span.parent
@@ -136,12 +136,12 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode_head = msgspec.msgpack.Decoder(Head).decode
 _LZ4 = pa.Codec("lz4_raw")
 _COMPRESSED = b"\0"
-"""Starts a compressed head, before its size. No MessagePack array starts so."""
+"""The first byte of a compressed value, followed by its size. No MessagePack array starts with it."""
 _decode_page = msgspec.msgpack.Decoder(list[TraceSpan]).decode
 
 
 def _pack(head: Head) -> bytes:
-    """Traces are most of a busy ledger. A usual one would take a page to itself, and compressed takes a third."""
+    """Compress the trace. Traces are most of a busy ledger, and a typical one would otherwise fill a page."""
     encoded = _encode(head)
     return b"".join((_COMPRESSED, len(encoded).to_bytes(4), _LZ4.compress(encoded, asbytes=True)))
 

@@ -16,7 +16,7 @@ _UNREPEATED = ("response_id", "call_id", "plain_request_id")
 _REMEMBERED = 30_000
 _SHORT = 200
 _SETTING = 44
-"""An attribute of no interest that is no longer than this is likely to come again, and so is remembered too."""
+"""Unwanted attributes up to this size often repeat, so they are cached too."""
 
 _Pick = tuple[int, str | None, Any, tuple[str, str] | None]
 """The rank of its spelling, the field that it fills with what value, and for `killcord.*` its own key and text."""
@@ -67,7 +67,10 @@ def pick(encoded: Iterable[bytes]) -> tuple[Any, dict[str, str] | None]:
 
 
 def _unique_id(raw: bytes, head: bytes) -> _Pick | None:
-    """A response id is new in each model span. Encoded the usual way, it is simply the attribute's last bytes."""
+    """Response ids never repeat, so they are not cached.
+
+    In the usual encoding, the id is the attribute's last bytes.
+    """
     if (spelt := _ID_KEYS.get(head)) and 0 < (size := len(raw) - len(head) - 4) < 126:
         framing, value = raw[len(head) : -size], raw[-size:]
         if framing == b"\x12%c\n%c" % (size + 2, size):

@@ -33,7 +33,7 @@ _short_name = lru_cache(maxsize=1024)(text)
 class SpanBatch(msgspec.Struct, array_like=True):
     trace_ids: list[bytes] = []
     spans: list[TraceSpan] = []
-    """This and `trace_ids` have an item a span, in the order of the requests."""
+    """This and `trace_ids` have one item per span, in the order of the requests."""
     sources: list[SpanSource] = []
     ends: list[int] = []
     """Where each request's spans end."""
@@ -62,7 +62,7 @@ def read(requests: list[bytes], now: int) -> SpanBatch:
 
 
 def read_encoded(request: bytes, now: int) -> bytes:
-    """For another process to do. `decode` takes a tenth as long."""
+    """Runs in the worker process. `decode` reads its result in a tenth of the time."""
     return msgspec.msgpack.encode(read([request], now))
 
 
@@ -71,7 +71,7 @@ decode = msgspec.msgpack.Decoder(SpanBatch).decode
 
 @lru_cache(maxsize=256)
 def _describe(resource: tuple[bytes, ...]) -> tuple[tuple[str | None, str | None, str | None, dict[str, str]], bool]:
-    """The fields of an `SpanSource`, and whether the resource has a command line."""
+    """The fields of a `SpanSource`, and whether the resource has a command line."""
     found = attributes.scalars(resource)
     service, version, run = (
         short(found.get(key, "")) for key in ("service.name", "service.version", "killcord.run.id")

@@ -15,7 +15,7 @@ from killcord.collector.dialects.spellings import count
 
 _RUN = "killcord.run.id"
 _OPEN_ENDED = b"killcord"
-"""A parent that never comes. A session has no last record, and a root span would end its run."""
+"""A parent id that no span has. Without a parent the span would be a root, and would end the session's run."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Sighting(msgspec.Struct, array_like=True, gc=False):
 
 
 class CountedCall(msgspec.Struct, array_like=True, gc=False):
-    """The call that a span stands for in the ledger, as it was charged, so that it can be taken back exactly."""
+    """The call as it was charged for this span, kept so that the charge can be reversed exactly."""
 
     run: str | None
     agent: str | None
@@ -68,7 +68,7 @@ class TraceSpan(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     """The run and agent under which it was last counted, and whether as a tool call."""
     charge: CountedCall | None = None
     marked: bool = False
-    """It makes its trace a run whatever else is in it."""
+    """This span alone is enough to make its trace a run."""
     tags: dict[str, str] | None = None
     error: str | None = None
     call_id: str | None = None

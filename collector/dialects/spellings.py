@@ -131,14 +131,14 @@ _MODEL, _TOOL, _AGENT, _OTHER = Kind.MODEL, Kind.TOOL, Kind.AGENT, Kind.OTHER
 
 
 def short(name: str) -> str:
-    """A name that fits the ledger. Long names that differ stay different."""
+    """A name cut to the ledger's limit. Two long names that differ stay different."""
     if len(name) <= MAX_NAME:
         return name
     return f"{name[: MAX_NAME - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def count(value: object) -> int | None:
-    """A token count, however it was typed. One that cannot be true is unknown."""
+    """A token count from a number or a string. None if it is impossible, such as a negative one."""
     try:
         number = float(value) if isinstance(value, str | int | float) else -1
     except ValueError:

@@ -98,7 +98,7 @@ def _parts(decoded: Any, most_spans: int) -> Iterator[tuple[Any, int]]:
 
 
 def to_arrow(requests: list[bytes]) -> pa.ListArray:
-    """The `resource_spans` of each checked request, a row a request. Every string is binary."""
+    """The `resource_spans` of each checked request, one row per request. Every string is binary."""
     return _handler.list_to_record_batch(requests).column("resource_spans")
 
 

@@ -45,7 +45,7 @@ def messages(file: BinaryIO, advance: Callable[[int], object] = int) -> Iterator
 
 
 class _Source(io.RawIOBase):
-    """A stream whose head can be looked at, even if it is a pipe. It ends where it fails, and keeps the cause."""
+    """A stream that can be peeked at, even if it is a pipe. On an error it ends, and keeps the cause."""
 
     def __init__(self, stream: Any, advance: Callable[[int], object] = int) -> None:
         self.failure: Exception | None = None

@@ -24,7 +24,7 @@ _RANGES = {
     FieldDescriptor.CPPTYPE_UINT64: (0, 2**64 - 1),
 }
 UNREADABLE = "killcord.unreadable: "
-"""Starts the name of the id-less span that stands in for one that could not be read, and is followed by why."""
+"""An unreadable span is replaced by one with no id, whose name is this prefix and the reason."""
 
 
 def to_protobuf(body: bytes, request_type: type[Message]) -> bytes:

@@ -10,7 +10,7 @@ _CHUNK = 1 << 20
 
 
 def check_protobuf(body: bytes) -> None:
-    """Counts what looks like the start of a nested field of under 32 bytes. Larger ones cost little more decoded."""
+    """Count what look like nested fields of under 32 bytes. Larger fields do not grow much when decoded."""
     if len(body) > MAX_PARTS:
         data = np.frombuffer(body, np.uint8)
         chunks = (data[start : start + _CHUNK + 1] for start in range(0, len(data), _CHUNK))

@@ -20,7 +20,7 @@ _NO_PARENT = pa.array(["", "0" * 16], pa.string())
 
 
 def span_table(items: Sequence[Spooled]) -> pa.Table:
-    """A row for each span of these requests that is not to be skipped."""
+    """One row per span of these requests, except the skipped ones."""
     resources, request_of = _decode(items)
     scopes, resource_of = _flatten(resources.field("scope_spans"))
     spans, scope_of = _flatten(scopes.field("spans"))

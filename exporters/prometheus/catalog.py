@@ -29,7 +29,7 @@ class ExportedCounter:
         return tuple(name for name in _OPEN if name in self.labels and name not in self.closed)
 
     def labels_of(self, key: str) -> tuple[str, ...]:
-        """Raises one of `BAD_ROW` unless a count of this counter could have made the key."""
+        """Raises one of `BAD_ROW` if the key is not a valid set of labels for this counter."""
         labels = counters.labels_of(key)
         if len(labels) != len(self.labels) or counters.key(labels) != key:
             raise ValueError(f"its labels must be {', '.join(self.labels)}")

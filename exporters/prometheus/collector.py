@@ -26,9 +26,9 @@ from killcord.storage.migrations import migrate
 log = logging.getLogger(__name__)
 
 _SLICE = 100
-"""Series a transaction. Decisions wait while one runs."""
+"""Series per transaction. Decisions wait while one runs."""
 _ROUND_SECONDS = 4
-"""A scrape may wait for one turn and then take another, and Prometheus gives it 10 s."""
+"""Seconds. A scrape may wait for one gathering and then do its own, and Prometheus allows it 10 s."""
 _REST = MINUTE
 """Between two tries at a row that could not be gathered."""
 _MOST_REPORTED = 100

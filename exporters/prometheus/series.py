@@ -31,7 +31,7 @@ SCHEMA = Schema(
 OTHER = "other"
 MAX_SERVICES = 100
 MAX_VERSIONS = 20
-"""Of one service. A new one always gets in, in place of the one that has been quiet longest."""
+"""Versions per service. A new one replaces the one that has been quiet longest."""
 MAX_DETAILS_OF_SERVICE = 100
 MAX_DETAILS = 500
 """A detail is one combination of a counter's open labels, such as an agent and a model."""
@@ -73,7 +73,7 @@ def _fold(measure: ExportedCounter, labels: Labels, names: Collection[str]) -> L
 
 
 def _ladder(measure: ExportedCounter, labels: Labels) -> Iterator[Labels]:
-    """Where a change may go, from its own labels to the vaguest."""
+    """The series that may take a change, from its exact labels to those with the most `other`."""
     yield labels
     for folded in range(1, len(measure.open) + 1):
         yield _fold(measure, labels, measure.open[:folded])
@@ -112,7 +112,7 @@ def _add(tx: Tx, measure: ExportedCounter, changes: Sequence[counters.Change]) -
 
 
 def _take_back(tx: Tx, measure: ExportedCounter, change: counters.Change) -> None:
-    """Follow the way that the addition went: to its own series, else to a folded one, else into retirement."""
+    """Subtract from wherever the amount was added: its own series, else a folded one, else the retired total."""
     owed = -change.amount
     for labels in _ladder(measure, change.labels):
         if taken := min(owed, counters.gathered(tx, (measure.counter, labels))):

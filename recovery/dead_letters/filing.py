@@ -113,7 +113,7 @@ def resolve(tx: Tx, letter: DeadLetter | None, by: str, note: str) -> bool:
 
 
 def other_resolution(letter: DeadLetter | None, by: str, note: str) -> str | None:
-    """The resolution that stands, in words, unless it is this very one."""
+    """Describes the earlier resolution, or None if this request only repeats it."""
     if letter is None or letter.resolved_ns is None or (letter.resolved_by, letter.note) == (by, note):
         return None
     return told(f"Dead letter {letter.id}", "resolved", letter.resolved_by, letter.resolved_ns, letter.note)
@@ -130,7 +130,7 @@ def is_open(letter: DeadLetter | None) -> bool:
 
 
 def _explained(tx: Tx, failure: DeadLetter) -> bool:
-    """Whether the error that ended a run is one that already has a dead letter, which says more."""
+    """Whether the error that ended a run already has a more specific dead letter."""
     kinds = ("span", "stage", "verification", *(["kill"] if "BudgetExceeded" in (failure.error or "") else []))
     query = "SELECT 1 FROM dead_letters WHERE run_id = ? AND kind = ? AND is_open = 1 AND at_ns <= ? LIMIT 1"
     return any(tx.row(query, (failure.run_id, kind, failure.at_ns)) for kind in kinds)

@@ -97,7 +97,7 @@ def _other_secret(intent: Intent, request: recovery_api.Claim) -> bool:
 
 
 def _refresh(operation: StoredOperation, run: RunStatus, request: recovery_api.Claim) -> None:
-    """Fill in what the ledger lacks: parameters that it has let go, and a tenant that the run has gained."""
+    """Restore parameters that have expired from the ledger, and add a tenant that the run has since been given."""
     if intent := operation.intent:
         if intent.params == "null":
             intent.params = request.params
@@ -125,7 +125,7 @@ def _blocked(
 
 
 def _confirmed(tx: Tx, run: RunStatus, name: str, request: recovery_api.Claim) -> bool:
-    """Of the tenant's latest operation with this name in the run: the one with this key, if there is one."""
+    """Check one `requires`: the tenant's latest operation of this name in the run, preferring one with this key."""
     tenant = request.tenant or tenants.of_run(run)
     candidates = chain(
         tenants.latest_first(tx, run.id, "AND name = ? AND key_digest = ?", name, digest(request.key)),

@@ -43,7 +43,7 @@ def next_to_undo(tx: Tx, run: RunStatus, _: recovery_api.AskUndo) -> recovery_ap
 def begin(
     loaded: Operations, run: RunStatus, operation_id: str, receipt: str | None
 ) -> recovery_api.Instruction | None:
-    """Mark the original as being undone, or say why that may not be."""
+    """Mark the original as being undone, or return why it cannot be."""
     original = loaded.original(operation_id)
     if original is None or original.intent is None or receipt not in original.standing().receipts:
         return recovery_api.Instruction(

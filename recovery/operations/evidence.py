@@ -1,4 +1,4 @@
-"""What ends an attempt or an unknown outcome: its worker's word, a lookup, or a person's decision."""
+"""What ends an attempt or an unknown outcome: the worker's report, a lookup, or a person's decision."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ from killcord.storage.database import Tx
 
 
 def finish(tx: Tx, run: RunStatus, request: recovery_api.Finish) -> recovery_api.Instruction:
-    """A receipt is kept whoever brings it and whenever. The reply says whether its bearer may go on."""
+    """A receipt is always stored, even from a late or killed worker. The reply says whether that worker may go on."""
     loaded = Operations(tx, [request.id])
     operation = _get(loaded, request.id)
     if (attempt := operation.entries.get(request.attempt)) is None:

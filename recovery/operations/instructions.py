@@ -8,7 +8,7 @@ _USUAL = AttemptTerms()
 
 
 def instruction_for(operation: StoredOperation, now: int, lease: float = 0) -> Instruction:
-    """ "perform" here means only that nothing has happened yet. `lease` is that of an attempt that might follow."""
+    """Here "perform" means only that nothing has happened yet. `lease` is the lease of a possible next attempt."""
     standing = operation.standing()
     instruction = Instruction(next="perform", id=operation.id, generation=operation.generation)
     if standing.receipts:

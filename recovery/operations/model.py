@@ -28,7 +28,7 @@ class Origin(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
-    """An attempt, or evidence about attempts: a lookup, a worker's word after its lease, a person's decision."""
+    """An attempt, or evidence about attempts: a lookup, a worker's late report, or a person's decision."""
 
     id: str
     kind: Literal["attempt", "lookup", "late", "person"]
@@ -72,7 +72,7 @@ class Intent(msgspec.Struct, array_like=True, gc=False):
     repeats: int = 0
     latest_repeats: list[str] = []
     seal: str | None = None
-    """None, as release 0.1.0 stored it, stands for any."""
+    """None matches any seal, since release 0.1.0 stored none."""
     kinds: list[str] = []
     run_tenant: str | None = None
     """The tenant of the run that made it, which may have named another as `tenant`."""
@@ -153,7 +153,10 @@ class StoredOperation(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def correctable(self) -> str | None:
-        """The id of a person's "not done", which only those who were shown that decision know."""
+        """The id of a person's "not done" decision.
+
+        Correcting it takes this id, which proves that the decision was seen.
+        """
         decision = self.decision
         return digest(self.id, decision.id, decision.ended_ns)[:8] if decision and not decision.receipt else None
 

@@ -14,7 +14,7 @@ from killcord.storage.database import DAY, Lock, Tx
 from killcord.storage.queues import events, outbox
 
 KEPT = 30 * DAY
-"""How long after its last news an operation with nothing in doubt is kept whole."""
+"""How long a settled operation keeps its parameters and errors after its last change."""
 _UNDO = "-undo-"
 _EVENT_FIELDS = ("id", "name", "key", "state", "receipt", "run_id", "trace_id", "service", "version", "decided_by")
 

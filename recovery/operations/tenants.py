@@ -1,4 +1,4 @@
-"""Whose an operation is. A run may gain its tenant late, and its id may later be used by another tenant."""
+"""Which tenant an operation belongs to. A run may get its tenant late, and another tenant may reuse its id."""
 
 from collections.abc import Iterator
 

@@ -184,7 +184,7 @@ def _fail(
 
 
 def _purpose(service: str | None, tenant: str | None, name: str, key: str, input: str) -> str:
-    """A last good result is only ever one for the same question from the same tenant."""
+    """A last good result must be for the same stage, input and tenant."""
     return digest(service, tenant, name, key, digest_json(input))
 
 

@@ -23,7 +23,7 @@ class StoredStage(msgspec.Struct, array_like=True, gc=False):
     maker: dict[str, str] | None = None
     """A `recovery_api.Maker`. None while only shims of release 0.1.0 have asked for it."""
     seals: list[str | None] = msgspec.field(default_factory=lambda: [None])
-    """Those of the inputs, the latest first. None stands for any."""
+    """The seals of the inputs, the latest first. None matches any seal."""
     kinds: dict[str, list[str]] = {}
 
     def answers(self, request: recovery_api.InStage) -> bool:

@@ -1,4 +1,4 @@
-"""Requests to the sidecar, which ride out a restart."""
+"""Requests to the sidecar, retried while it restarts."""
 
 import math
 import os
@@ -122,7 +122,7 @@ def _message(ask: Ask, answer: HttpResponse) -> str:
 
 
 def _cause(earlier: Exception | None, latest: Exception) -> Exception:
-    """A try that ran out of time says less than the sidecar's answer to the one before."""
+    """The more informative error: after a timeout, the sidecar's answer to the try before."""
     return earlier if isinstance(earlier, _SidecarTrouble) and isinstance(latest, TimeoutError) else latest
 
 

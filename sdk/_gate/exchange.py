@@ -64,7 +64,9 @@ class Exchange:
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        """Around the real transport. A request that may have arrived is charged whole, since it may be billed."""
+        """Wraps the real send. A failed request that may have arrived is charged its whole hold, since it may be
+        billed.
+        """
         began = False
         try:
             with context.guarded(self.reservation.call_id), self.reservation.interruptible():

@@ -90,7 +90,7 @@ class Interrupter:
             raise Halt(error)
 
     def on_socket(self, sock: socket.socket | None, operation: Callable[[], Any]) -> Any:
-        """`Halt` takes the place of whatever a cut socket leads to, since an HTTP library would retry that."""
+        """Raise `Halt` instead of the socket's error, which an HTTP library would retry."""
         # A TLS socket's own shutdown would discard its TLS state under the thread that is reading.
         cut = partial(socket.socket.shutdown, sock, socket.SHUT_RDWR) if sock else lambda: None
         try:

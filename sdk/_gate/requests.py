@@ -112,7 +112,7 @@ class ModelRequest:
         return json.dumps(body, separators=(",", ":")).encode()
 
     def retreat(self, complaint: str, cap: int | None) -> bool:
-        """Take back the edit that the provider's error is about. False if it is about none of them."""
+        """Undo the edit that the provider's error names. Returns False if it names none."""
         if self.adds_usage and _ABOUT_USAGE.search(complaint):
             self.adds_usage = False
             _refuse_usage_option.add(self._server)

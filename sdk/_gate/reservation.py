@@ -54,7 +54,7 @@ class Reservation:
         self._open_in: list[int] = []
 
     def interruptible(self) -> AbstractContextManager[None]:
-        """A kill or a deadline ends what is done inside."""
+        """A kill or a deadline interrupts the code inside this block."""
         return self.interrupter.blocking() if self.mode is SYNC else self.interrupter.awaiting()
 
     @property
@@ -132,7 +132,7 @@ class Reservation:
         request.trace_id, request.span_id = tracing.trace_id(self.span), tracing.span_id(self.span)
 
     def _close(self, error_type: str | None, **outcome: Any) -> Settle | None:
-        """The settlement, for whoever comes first in the process that made the call."""
+        """The settlement. Only the first caller gets it, and only in the process that made the call."""
         try:
             if self._open_in.pop() != os.getpid():
                 return None

@@ -37,7 +37,7 @@ class LimitOptions(TypedDict, total=False):
     tool_calls: int | None
     retries: int | None
     repeats: int | None
-    """How many times running the same request, or the same tool call, may be made."""
+    """How many times in a row the same request, or the same tool call, may be made."""
     soft_limit: float
     """The share of any limit at which `on_soft_limit` is called, once. 0.8 unless given."""
     on_soft_limit: "Callable[[Run], object] | None"
@@ -177,14 +177,18 @@ def run(
     fail_open: bool | None = None,
     **budget: Unpack[LimitOptions],
 ) -> Run:
-    """Hold everything inside to one budget: `steps`, `tokens`, `usd`, `seconds`, `tool_calls`, `retries`, `repeats`.
+    """Give everything inside one budget: `steps`, `tokens`, `usd`, `seconds`, `tool_calls`, `retries`, `repeats`.
 
-    The same `id` joins or resumes that run, from any process. A run inside another draws on that one's budget as well
-    as its own. `fail_open` goes on unguarded when no sidecar answers.
+        with killcord.run("triage", steps=20, usd=0.50):
+            agent.solve(ticket)
+
+    A call that would go over raises `BudgetExceeded`. The same `id` joins or resumes that run, from any process. A
+    run inside another also spends from the outer budget. With `fail_open`, calls go unguarded when no sidecar
+    answers.
     """
     return Run(lambda limits: lifecycle.run(context.current(), name, id, limits, dict(tags or {}), fail_open), budget)
 
 
 def agent(name: str, **budget: Unpack[LimitOptions]) -> Run:
-    """Attribute the calls inside to an agent, whose own limits stop it and leave the rest of the run free."""
+    """Attribute the calls inside to an agent. Its own limits stop only this block, and the rest of the run goes on."""
     return Run(lambda limits: lifecycle.agent(context.require("killcord.agent"), name, limits), budget)

@@ -11,7 +11,7 @@ from killcord.errors import Conflict, KillcordError, SidecarRefused, SidecarUnav
 from killcord.protocol.budget_api import ApiRequest, Decision, OpenRun, RunStatus
 
 _QUIET_SECONDS = 2.0
-"""How long a run that goes on unguarded leaves a missing sidecar alone before it tries again."""
+"""How long a fail-open run waits before it tries a missing sidecar again."""
 
 
 async def decide(mode: Mode, scope: Scope, path: str, request: ApiRequest | None) -> Decision | None:

@@ -107,7 +107,7 @@ class Block:
             scope.latch(decision.kill)
 
     def raise_kill(self, error: BaseException | None) -> None:
-        """End a killed block in `BudgetExceeded`, whatever became of the refusal inside it."""
+        """Raise `BudgetExceeded` from a killed block, even if code inside caught or wrapped the first one."""
         killed = self.scope.stopped()
         if not killed or not (kill := self.scope.error()):
             if isinstance(error, Halt):

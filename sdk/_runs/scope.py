@@ -14,7 +14,7 @@ from killcord.errors import BudgetExceeded, Halt, unretryable
 from killcord.protocol.budget_api import Kill, OpenAgent, OpenRun, Reason, RunStatus
 
 MAX_POLITE_REFUSALS = 100
-"""Frameworks may ask each time from a new task, so this many refusals in all also count as not listening."""
+"""After this many refusals in all, raise `Halt`. A framework may retry from a new task each time."""
 
 _SAME_DEADLINE = 0.05
 
@@ -41,7 +41,7 @@ class Scope:
     seconds: float | None = None
     kill: Kill | None = None
     unopened: OpenRun | OpenAgent | None = None
-    """What the sidecar has yet to be told of this scope."""
+    """The request that opens this scope, until the sidecar has accepted it."""
     unreachable_at: float | None = None
     soft_limit: float = math.inf
     on_soft_limit: Callable[[], object] | None = None
@@ -73,7 +73,7 @@ class Scope:
         self.deadline = math.inf if shared else deadline
 
     def latch(self, kill: Kill) -> None:
-        """Keep a kill on the scope that it is for. It is never lifted: a run is resumed by entering it again."""
+        """Record a kill on the scope that it applies to. It is never cleared: a run is resumed by entering it again."""
         killed = self
         for scope in self.outwards():
             if scope.run_id == self.run_id and (kill.agent is None or kill.agent in scope.agents):

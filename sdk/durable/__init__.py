@@ -1,6 +1,6 @@
 """Checkpointed stages, and side effects that happen once.
 
-Names load on first use, so that the sidecar can import `wire` without the shim.
+Names load on first use.
 """
 
 from importlib import import_module

@@ -26,7 +26,7 @@ REPLAY_VARIABLE = "KILLCORD_REPLAY"
 """Set in the process of a replay and its children, so that not even another run that they open has an effect."""
 _TICK = 0.05
 _plans: WeakKeyDictionary[Scope, int] = WeakKeyDictionary()
-"""The version of its run's plan that each entry into a run goes by."""
+"""The plan version that each entry into a run is using."""
 
 
 class NeverStarted(TypeError):
@@ -54,7 +54,7 @@ class Caller:
         return {"run_id": self.scope.run_id, "agents": list(self.scope.agents), "plan": self.plan}
 
     async def open(self) -> None:
-        """A run that went on without its sidecar is opened now: nothing durable is done unguarded."""
+        """Open a fail-open run now if it is not yet open: stages and operations always need the sidecar."""
         self.check()
         if any(scope.unopened for scope in self.scope.outwards()):
             await decide(self.mode, self.scope, "", None)

@@ -36,7 +36,7 @@ class Reason(StrEnum):
 
 
 class ApiRequest(BaseModel):
-    """A misspelt limit must not pass for no limit, so requests refuse unknown fields."""
+    """Requests refuse unknown fields, so that a misspelt limit is an error instead of no limit."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -60,7 +60,7 @@ class Limits(ApiRequest):
     tool_calls: Count | None = None
     retries: Count | None = None
     repeats: Count | None = None
-    """How many times running the same request, or the same tool call, may be made."""
+    """How many times in a row the same request, or the same tool call, may be made."""
 
 
 class Used(ApiReply):
@@ -203,7 +203,7 @@ class Settle(ApiRequest):
     answered: bool = True
     """False when the provider refused or was never reached: the hold is given back and no step is counted."""
     usage: TokenUsage | None = None
-    """Absent when unknown: the hold is then charged whole, as an estimate."""
+    """Absent when unknown. The whole hold is then charged, as an estimate."""
     estimated: bool = False
     """`usage` is the caller's estimate. A later settlement with reported usage corrects it, once."""
     usd: Quantity | None = None

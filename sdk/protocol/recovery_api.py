@@ -64,11 +64,11 @@ class AttemptTerms(ApiRequest):
     """What the outside system promises about an attempt, in seconds."""
 
     lease: Annotated[float, Field(gt=0, le=86_400)] = 30
-    """An attempt has had its effect within this time, or never will."""
+    """The longest that an attempt can take to have its effect."""
     lag: Quantity = 5
     """A lookup may miss an effect for this long after it."""
     idempotent_for: Quantity = 0
-    """The system takes a request with the same operation id for a repeat, for this long after the first."""
+    """For this long after a request, the system ignores another with the same operation id."""
 
 
 class AskApproval(ApiRequest):
@@ -201,7 +201,7 @@ class InStage(InRun):
     producer: Name | None = None
     """The agent that does the stage's work, if not the innermost open one."""
     replan: Name | None = None
-    """Names a replanning, which makes a new version once however often it is asked for."""
+    """The reason for a replanning. Each reason makes one new version of the plan, however often it is sent."""
 
 
 class BeginStage(InStage):

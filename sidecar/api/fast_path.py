@@ -1,4 +1,4 @@
-"""A short way to the routes that agents wait on. FastAPI's routing and injection take as long as a decision does."""
+"""A fast path for the routes that agents wait on. FastAPI's routing and injection take as long as a decision does."""
 
 from collections.abc import Awaitable, Callable, Mapping
 

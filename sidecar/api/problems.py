@@ -41,7 +41,7 @@ class ApiError(Exception):
 
 
 def as_json(reply: BaseModel, status: int = 200) -> Response:
-    """Spares a reply that is already a model FastAPI's second validation."""
+    """Send a model as JSON, skipping FastAPI's second validation."""
     return Response(reply.model_dump_json(), status, media_type="application/json")
 
 

@@ -43,7 +43,10 @@ def _options(
 
 
 def _mendable() -> tuple[type[Exception], ...]:
-    """The errors that a user can act on. They are imported only once something is raised, for a quick start."""
+    """The errors that are shown without a traceback.
+
+    They are imported only after an error, so that commands start quickly.
+    """
     from killcord.budgets.policy.file import PolicyError
     from killcord.errors import KillcordError
     from killcord.exporters.history.files.store import HistoryError

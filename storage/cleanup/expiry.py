@@ -18,7 +18,10 @@ def forget(db: Database, table: str, before: int) -> bool:
 
 
 def horizon(tx: Tx, table: str) -> int:
-    """Rows kept until before this time may go. They stay `GRACE` past their time, while there is `ROOM` for them."""
+    """Rows whose `keep_until_ns` is before this time may be removed.
+
+    While a table has `ROOM`, they stay for `GRACE` more.
+    """
     crowded = tx.row(
         f"SELECT keep_until_ns FROM {table} WHERE keep_until_ns < ? ORDER BY keep_until_ns DESC LIMIT 1 OFFSET {ROOM}",
         (tx.now,),

@@ -15,9 +15,9 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = SECOND
 _SLEW = 100
-"""A step of one second is made up in this many."""
+"""How many seconds it takes to make up one second of a step."""
 _WAIT_FOR_LEADER = 10 * SECOND
-"""If no leader has recorded a step by then, it was this sidecar's ticks that were off."""
+"""If no leader records a step within this time, this sidecar's own clock was the one that was off."""
 _TICKS = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 

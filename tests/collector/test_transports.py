@@ -167,6 +167,7 @@ def test_a_bad_http_request_is_told_why(server, headers, body, status, why):
     assert reply.status_code == status and why in reply.json()["message"]
 
 
+@pytest.mark.slow
 def test_the_captures_reach_duckdb_with_their_true_totals(tmp_path):
     captures = [capture(folder) for folder in CAPTURES]
     known = [(sent, true) for sent, true in captures if not {"llm_calls", "input_tokens"} & {*true["not_in_telemetry"]}]
@@ -183,6 +184,7 @@ def test_the_captures_reach_duckdb_with_their_true_totals(tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])
+@pytest.mark.slow
 def test_a_stock_exporter_gets_a_run_killed_and_the_kill_outlives_a_crash(server, transport):
     exporter = (
         HttpExporter(f"{server.url}/v1/traces") if transport == "http" else GrpcExporter(server.grpc, insecure=True)

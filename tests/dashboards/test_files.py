@@ -26,6 +26,7 @@ def test_the_generated_files_are_up_to_date():
     assert [path.name for path, content in files().items() if path.read_text() != content] == []
 
 
+@pytest.mark.slow
 def test_the_rules_pass_promtools_checks_and_their_unit_tests():
     promtool("check", "rules", *RULES)
     promtool("test", "rules", UNIT_TESTS)

@@ -16,6 +16,8 @@ from tests.dashboards.workload import Workload, blocks
 from tests.exporters.receiver import Receiver
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "whsec_" + base64.b64encode(b"a secret of some length").decode()
 
 

@@ -138,6 +138,7 @@ def test_a_kill_cancels_any_await_inside_an_async_call(sidecar):
         asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_hold_is_renewed_while_its_process_lives_and_charged_when_it_dies(sidecar):
     child = start_python("""
         import time, killcord

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[2] / "docs/shim.md").read_text()
 *EXAMPLES, TEST_FILE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
@@ -24,6 +26,7 @@ def test_the_command_stops_a_runaway(provider, sidecar, tmp_path):
     assert (done.returncode, len(provider.requests)) == (124, 20)
 
 
+@pytest.mark.slow
 def test_the_test_passes(tmp_path):
     (tmp_path / "test_budget.py").write_text(TEST_FILE)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)

@@ -14,6 +14,8 @@ import killcord
 from killcord.testing import Reply, Sidecar
 from tests.sdk.clients import chat, output, start_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def no_sidecar(monkeypatch, provider):

@@ -134,6 +134,7 @@ def test_a_childs_own_sitecustomize_still_runs_and_a_scrubbed_environment_gets_n
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_worker_process_draws_on_the_run_of_each_job(provider, sidecar, tmp_path, method):
     (script := tmp_path / "pools.py").write_text(POOLS)
     child = subprocess.Popen(
@@ -144,6 +145,7 @@ def test_a_worker_process_draws_on_the_run_of_each_job(provider, sidecar, tmp_pa
 
 
 @pytest.mark.parametrize("entry", ["killcord.services.join(headers)", "attached(headers)"])
+@pytest.mark.slow
 def test_baggage_carries_the_run_to_another_service(provider, sidecar, entry):
     service = f"""
         import contextlib, json, sys, openai, killcord.services

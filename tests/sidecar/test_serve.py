@@ -13,6 +13,8 @@ from tests.command import killcord
 from tests.otlp import chat, request
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 POLICY = "budgets: [{name: a, per: run, limits: {steps: 3}}]"
 
 

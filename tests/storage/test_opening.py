@@ -53,6 +53,7 @@ def test_a_pooler_in_transaction_mode_is_refused_and_its_connections_are_untouch
         assert sessions(url, size) == before and execute(url, RELATIONS) == []
 
 
+@pytest.mark.slow
 def test_the_command_explains_a_pooler(postgres, tmp_path):
     with postgres.pooler(postgres.url, pool_mode="statement") as url:
         assert "a pooler in session mode" in refusal(tmp_path, "--ledger", url)
@@ -72,6 +73,7 @@ def test_a_pooler_in_session_mode_gives_one_leader_and_passes_notices_on(postgre
         assert eventually(first.leads) and not second.leads()
 
 
+@pytest.mark.slow
 def test_a_pooler_with_one_session_says_how_many_are_needed(postgres):
     with (
         postgres.pooler(postgres.url, pool_mode="session", default_pool_size=1) as url,

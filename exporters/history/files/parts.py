@@ -21,7 +21,7 @@ class Part(NamedTuple):
     first: int
     last: int
     generation: int = 0
-    """One more than the greatest among the files that it was made from."""
+    """One more than the highest generation among the files that were merged into it."""
     kind: str = "parquet"
     """An `expired` file is empty, and hides the files in its range."""
 

@@ -27,7 +27,7 @@ _TIMES = {"at_ns": "created_at", "unknown_since_ns": "unknown_since"}
 BOOKKEEPING = {"_key": pa.int64(), "_batch": pa.int64(), "_revises": pa.bool_()}
 """A hash of the id, the batch that brought the row, and whether an earlier file may hold an older state of it."""
 REPEATS = pa.field("_repeats", pa.bool_())
-"""Of a span or call: it came so late that the ledger could not tell whether history already had it."""
+"""True for a span or call that came too late for the ledger to know whether history already has it."""
 
 
 class Column(NamedTuple):

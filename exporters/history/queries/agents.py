@@ -53,7 +53,7 @@ def as_tree(history: Connection, run: Row) -> list[Row]:
 
 
 def by_name(history: Connection, run_id: str) -> list[Row]:
-    """A row for each agent, wherever it was called from, with only its own calls. The dearest first."""
+    """One row per agent, wherever it was called from, with only its own calls. The most expensive comes first."""
     found = []
     each = sorted(rows(history, _BY_PATH, id=run_id), key=lambda own: own["path"][-1:])
     for last, group in groupby(each, lambda own: own["path"][-1:]):

@@ -1,4 +1,4 @@
-"""Limits that leave room for the runs that completed, and little for a runaway."""
+"""Suggests limits that completed runs fit in, with little room for a runaway."""
 
 from decimal import ROUND_CEILING, Context, Decimal
 

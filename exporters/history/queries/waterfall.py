@@ -42,7 +42,7 @@ def whole(history: Connection, run_id: str) -> Iterator[Row]:
 
 
 def span(history: Connection, trace_id: str, span_id: str, started_at: float) -> Row | None:
-    """Its time spares the search nearly all of history."""
+    """Give the span's time, so that the search can skip nearly all of history."""
     for row in rows(history, _SPAN, trace_id=trace_id, span_id=span_id, at=started_at):
         return row | {name: Raw(row[name] or "null") for name in ("attributes", "events")}
     return None

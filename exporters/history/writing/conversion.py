@@ -62,7 +62,10 @@ def of_records(
 
 
 def _flag_repeats(rows: pa.Table, ended_us: np.ndarray, forgotten_ns: int) -> pa.Table:
-    """Mark the rows that ended when the ledger no longer knows what it had, so that a query need compare only those."""
+    """Mark the rows that are too old for the ledger to have checked for resends.
+
+    Queries look for duplicates only among those.
+    """
     late = ended_us < np.minimum(records.received_us(rows) - MINUTE // 1000, forgotten_ns // 1000)
     return rows.append_column(REPEATS, pa.array(late))
 

@@ -1,4 +1,4 @@
-"""Ledger records as columns, and which state of each stands."""
+"""Converts ledger records to columns, and picks each record's latest state."""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -64,9 +64,9 @@ def record_table(table: Table, blobs: Sequence[bytes], batch: int, blank: Collec
 
 
 def standing(rows: pa.Table, watermark: int) -> np.ndarray:
-    """Which of these rows, given oldest first, to keep: each record's last state, if it has anything to say.
+    """Which rows to keep, given oldest first: the last state of each record.
 
-    No earlier file holds a record received after `watermark`, so the deletion of such a record need not be kept.
+    A deletion is dropped if the record was received after `watermark`, since no earlier file has that record.
     """
     keys, received = rows["_key"].to_numpy(), received_us(rows)
     order = np.lexsort((keys, received))

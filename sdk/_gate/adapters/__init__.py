@@ -1,1 +1,1 @@
-"""Where the gate stands in each HTTP library."""
+"""The gate's hooks, one file per HTTP library."""

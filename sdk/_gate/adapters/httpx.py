@@ -1,4 +1,4 @@
-"""Where the gate stands: in the transports of httpx2 and httpx, below every client, retry and fallback."""
+"""Hooks the gate into the transports of httpx2 and httpx, below every client, retry and fallback."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -50,7 +50,7 @@ async def _guard(mode: Mode, scope: Scope, http: Any, original: Callable[[Any], 
 
 
 def choose_transport(http: Any, original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """A transport of someone else's, such as one over aiohttp, is guarded from outside.
+    """Wrap a custom transport, such as one over aiohttp, in the gate.
 
     One that wraps a stock transport, as a retrying one does, is left alone, so that each of its attempts is guarded.
     """

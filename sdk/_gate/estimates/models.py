@@ -11,7 +11,7 @@ UNKNOWN_MAX_OUTPUT = 131_072
 
 class Tokenizer(NamedTuple):
     ratio: float
-    """Tokens for a text, over what OpenAI's tokenizers make of it."""
+    """This model's tokens for a text, as a multiple of the count by OpenAI's tokenizers."""
     digits_per_token: int
 
 

@@ -36,11 +36,11 @@ class Terms(TypedDict, total=False):
     lookup: Step | None
     """Returns the receipt if the effect happened, and None if it finds nothing."""
     lease: Duration
-    """An attempt has had its effect within this time, or never will. 30 s unless given."""
+    """The longest that an attempt can take to have its effect. 30 s unless given."""
     lag: Duration
     """For how long after an effect `lookup` may still miss it. 5 s unless given."""
     idempotent_for: Duration
-    """For how long the system takes the same `Operation.id` for a repeat. Not at all unless given."""
+    """For how long the system ignores a second request with the same `Operation.id`. 0 unless given."""
     attempts: int
 
 

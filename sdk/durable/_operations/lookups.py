@@ -20,7 +20,7 @@ _LOOKUP_TRIES = 4
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for parameters that cannot be read back. Most undoing needs only the receipt, and goes on without them."""
+    """A placeholder for parameters that cannot be read back. An `Undo` that needs only the receipt still works."""
 
     why: str
 

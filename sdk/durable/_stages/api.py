@@ -23,9 +23,10 @@ class Stage(Protocol[P]):
         """The checkpoint if this run has one, and otherwise a new result."""
 
     def replan(self, why: str, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Decide anew, as the next version of the run's plan. The same `why` does so once in a run.
+        """Run the stage again and replace its checkpoint, as a new version of the run's plan.
 
-        Of a method, give the instance too: `Planner.choose.replan(why, planner, ...)`.
+        A second call with the same `why` returns that result. For a method, pass the instance too:
+        `Planner.choose.replan(why, planner, ...)`.
         """
 
 
@@ -42,7 +43,7 @@ def stage(
     key: Callable[..., object] | None = None,
     omit: Collection[str] = (),
 ) -> Callable[[Callable[P, Any]], Stage[P]]:
-    """Make a sync or async function a stage: retried until its result passes the gates, then checkpointed.
+    """Make a sync or async function a stage: retried until its result passes the validators, then checkpointed.
 
     `schema` is any type that pydantic validates, and defaults to the return annotation. `key` takes the function's
     arguments, and tells apart several calls in one run. `omit` names the arguments, attributes and captured

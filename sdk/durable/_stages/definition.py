@@ -35,20 +35,20 @@ class Attempt:
     input: Mapping[str, Any]
     """The stage's arguments, by name."""
     feedback: str | None = None
-    """What was wrong with the last output that failed a gate. Put it in the prompt."""
+    """What was wrong with the last output that failed a validator. Put it in the prompt."""
     previous: Any = None
     """That output."""
     escalate: bool = False
-    """This is the last attempt, and an earlier one failed a gate: use a stronger model."""
+    """This is the last attempt, and an earlier one failed a validator: use a stronger model."""
 
 
 current_attempt: ContextVar[Attempt] = ContextVar("killcord.attempt")
 
 
 def attempt() -> Attempt:
-    """The attempt under way, inside a stage's function or one of its gates."""
+    """The attempt under way, inside a stage's function or one of its validators."""
     if (current := current_attempt.get(None)) is None:
-        raise KillcordError("killcord.durable.attempt() is for a stage's function and its gates.")
+        raise KillcordError("killcord.durable.attempt() is for a stage's function and its validators.")
     return current
 
 
@@ -91,7 +91,7 @@ class Definition:
         )
 
     def hint(self, name: str) -> Any:
-        """One annotation, so that another that names a type for checkers only does no harm."""
+        """Resolve one annotation at a time, so that a name imported only for type checkers cannot break the others."""
         function = self.target.function
         only = SimpleNamespace(__annotations__={name: getattr(function, "__annotations__", {}).get(name, Any)})
         return get_type_hints(only, getattr(function, "__globals__", {}), include_extras=True)[name]

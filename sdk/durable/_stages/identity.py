@@ -24,7 +24,7 @@ from killcord.protocol.redaction import redact
 RECEIVERS = ("self", "cls")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 _users: WeakKeyDictionary[Scope, dict[str, list["Identity"]]] = WeakKeyDictionary()
-"""For each entry into a run, who has asked each question."""
+"""For each entry into a run: by stage and input, the functions and instances that have called it."""
 _lock = Lock()
 
 
@@ -178,7 +178,7 @@ def _module(function: object) -> str:
 
 
 def _body(code: CodeType | None, names: Mapping[str, Any]) -> Iterator[object]:
-    """What a function does, with the prompts that it reads from its module, wherever it stands."""
+    """A function's bytecode and constants, and the module's strings that it reads. File and line are left out."""
     if code:
         yield code.co_code.hex(), code.co_names
         yield [redact(text) for name in code.co_names if name[:2] != "__" and isinstance(text := names.get(name), str)]

@@ -1,4 +1,4 @@
-"""One call of a stage: its checkpoint, or attempts until one passes, or a lesser result, or a dead letter."""
+"""One call of a stage. Returns its checkpoint if there is one. Otherwise it retries, then degrades or fails."""
 
 import json
 from contextlib import suppress

@@ -25,7 +25,7 @@ def run(
     seconds: Annotated[str | None, _limit("Wall-clock time, such as 90 or 10m.", "S")] = None,
     tool_calls: Annotated[str | None, _limit("Tool calls.")] = None,
     retries: Annotated[str | None, _limit("Retries of failed requests.")] = None,
-    repeats: Annotated[str | None, _limit("The same request or tool call, times running.")] = None,
+    repeats: Annotated[str | None, _limit("The same request or tool call, times in a row.")] = None,
     name: Annotated[str | None, typer.Option(help="The run's name.", show_default="the program's")] = None,
     run_id: Annotated[str | None, typer.Option("--id", help="Join or resume the run with this id.")] = None,
     tag: TagOption = None,

@@ -65,6 +65,7 @@ def around(monkeypatch, owner, name, interrupt):
 @pytest.mark.parametrize(
     ("db", "on_disk", "seed"), [("sqlite", False, 0), ("sqlite", False, 1), ("postgres", True, 2)], indirect=["db"]
 )
+@pytest.mark.slow
 def test_a_crash_before_or_after_any_write_loses_and_doubles_nothing(db, clock, tmp_path, monkeypatch, seed, on_disk):
     rng, crashes = random.Random(seed), 0
     model = Model(rng, clock)
@@ -102,6 +103,7 @@ def test_a_crash_before_or_after_any_write_loses_and_doubles_nothing(db, clock, 
 
 
 @pytest.mark.parametrize(("db", "seed"), [("sqlite", 0), ("postgres", 1)], indirect=["db"])
+@pytest.mark.slow
 def test_two_sidecars_that_both_believe_they_lead_double_nothing(db, clock, tmp_path, monkeypatch, seed):
     """The second acts in the gaps between the first one's reads and writes."""
     rng, location = random.Random(seed), str(tmp_path / "shared")

@@ -144,6 +144,7 @@ def test_a_history_that_is_elsewhere_is_remembered_too(db, tmp_path):
     assert History(db, tmp_path / "data", location=str(tmp_path / "data/history")).rows(COUNTS) == [(0, 0)]
 
 
+@pytest.mark.slow
 def test_only_a_sidecar_that_an_operator_started_deletes(history, clock):
     clock.now = time.time_ns() - 40 * DAY
     history.store(otlp.request(otlp.span()), call("old", clock()))

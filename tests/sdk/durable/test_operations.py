@@ -186,6 +186,7 @@ def test_a_cancelled_task_leaves_it_unknown(key, progress):
     eventually(lambda: progress()["operations"][0]["state"] == "unknown", timeout=10)
 
 
+@pytest.mark.slow
 def test_a_receipt_reaches_a_sidecar_that_was_away(tmp_path, monkeypatch, key):
     monkeypatch.setenv("KILLCORD_PATIENCE", "0")
     with Sidecar(tmp_path / "data") as own:

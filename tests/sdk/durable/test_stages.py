@@ -201,6 +201,7 @@ def test_async_stages_run_side_by_side_each_with_its_own_attempt(key):
     assert asyncio.run(job()) == [10, 20, 30]
 
 
+@pytest.mark.slow
 def test_a_stage_is_a_node_of_a_langgraph_graph(key):
     from langgraph.graph import START, StateGraph
 

@@ -16,6 +16,8 @@ from killcord.testing import Reply, Sidecar
 from killcord.testing.plugin import provider  # noqa: F401
 from tests.support import eventually, program
 
+pytestmark = pytest.mark.slow
+
 KILLCORD = [sys.executable, "-m", "killcord.sidecar", "run"]
 RUNAWAY = """
 import os, httpx
@@ -60,7 +62,6 @@ def test_an_unmodified_python_program_is_gated(start):
     assert f"used 3 steps, {start.provider.tokens} tokens, $0.0" in said
 
 
-@pytest.mark.slow
 def test_a_node_program_with_the_stock_sdk_is_stopped(start, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("node"), tmp_path / "node")
     install = [program("npm"), "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"]
