@@ -119,7 +119,7 @@ class Assembly:
 
 
 def _open_ledger(settings: Settings, folder: DataFolder, clock: Clock | None) -> Database:
-    """Refuse to switch a folder between SQLite and PostgreSQL: the new ledger would lack its kills and waiting spans."""
+    """Refuse to switch between SQLite and PostgreSQL: the new ledger would lack the kills and waiting spans."""
     if not settings.ledger:
         if folder.spool.exists():
             raise FolderError(f"{folder.path} belongs to a fleet. Give its --ledger, or choose another --data.")

@@ -174,7 +174,7 @@ class Sqlite(Database):
             raise self._failure(action, error) from error
 
     def _failure(self, action: str, cause: object) -> Unavailable:
-        """A failed write marks the ledger unhealthy, since a disk can have room for the probe but not for a decision."""
+        """Mark the ledger unhealthy too, since a disk can have room for the probe but not for a decision."""
         self._note_health(message := f"The ledger cannot be {action}: {cause}.")
         return Unavailable(message)
 

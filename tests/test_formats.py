@@ -1,6 +1,7 @@
 """A data folder of each released format opens whole. Never regenerate one: add another for a new format.
 
-format-1 is as a SIGKILL left it, less its token and address: a request still in the spool, and a call in flight.
+Each is as a SIGKILL left it, less its token and address: a request still in the spool, and a call in flight. In
+format-2, the first capture's trace and run are also in the archive.
 """
 
 import asyncio
@@ -14,18 +15,20 @@ import killcord
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
+from killcord.storage.folder import FORMAT
 from tests.otlp import CAPTURES, capture
 from tests.support import FakeClock
 
-KILLED_AT = 1_798_881_007_047_149_706
+KILLED_AT = {"format-1": 1_798_881_007_047_149_706, "format-2": 1_798_899_722_447_526_463}
+SPANS = {"format-1": 34, "format-2": 33}
 TABLES = ("spans", "calls", "runs", "operations", "attempts", "dead_letters", "approvals", "stages")
 
 
-@pytest.fixture
-def opened(tmp_path):
-    data = shutil.copytree(Path(__file__).parent / "data/format-1", tmp_path / "data")
+@pytest.fixture(params=KILLED_AT)
+def opened(request, tmp_path):
+    data = shutil.copytree(Path(__file__).parent / "data" / request.param, tmp_path / "data")
     (policy := tmp_path / "policy.yaml").write_text("budgets: [{name: cap, per: tenant, limits: {steps: 10}}]")
-    sidecar = Assembly(Settings(data, policy, operator_token="operator"), FakeClock(KILLED_AT))
+    sidecar = Assembly(Settings(data, policy, operator_token="operator"), FakeClock(KILLED_AT[request.param]))
     transport, headers = httpx.ASGITransport(create_app(sidecar)), {"Authorization": "Bearer operator"}
     client = httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers)
     with asyncio.Runner() as runner:
@@ -33,7 +36,7 @@ def opened(tmp_path):
     sidecar.close()
 
 
-def test_its_history_is_whole_and_nothing_resent_counts_again(opened):
+def test_its_history_is_whole_and_nothing_resent_counts_again(opened, request):
     sidecar, ask = opened
     for name in ("pydantic-ai-delegation", "strands-openai"):
         body = b"".join(capture(CAPTURES[0].parent / name)[0])
@@ -41,7 +44,7 @@ def test_its_history_is_whole_and_nothing_resent_counts_again(opened):
     sidecar.history.flush()
     history = killcord.connect(sidecar.settings.data)
     assert {table: history.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in TABLES} == {
-        "spans": 34,
+        "spans": SPANS[request.node.callspec.params["opened"]],
         "calls": 12,
         "runs": 5,
         "operations": 2,
@@ -75,3 +78,7 @@ def test_its_checkpoints_receipts_and_open_work_stand(opened):
         1,
         1,
     ]
+
+
+def test_the_current_format_has_a_folder():
+    assert f"format-{FORMAT}" in KILLED_AT

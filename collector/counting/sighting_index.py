@@ -26,7 +26,7 @@ _END, _START, _USAGE, _RESPONSE, _KEY = range(5)
 
 
 def record_and_find(tx: Tx, new: list[LocatedSighting]) -> Iterator[tuple[LocatedSighting, bytes]]:
-    """Index new sightings. Returns each with the keys of other instrumentations' sightings that could be the same call."""
+    """Index new sightings. Returns each with the keys of other instrumentations' sightings that may match it."""
     by_scope: dict[str, list[LocatedSighting]] = defaultdict(list)
     for one in new:
         by_scope[one.trace.head.sources[one.span.source].scope].append(one)
