@@ -1,10 +1,10 @@
 """The entry point to the budget rules. Every method works inside the caller's transaction."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from killcord.budgets.ledger import admission, lifecycle, status, sweep
-from killcord.budgets.ledger.accounts import StoredKill
 from killcord.budgets.ledger.gauges import BudgetGauges, gauges
 from killcord.budgets.ledger.observer import RunObserver
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
@@ -13,6 +13,14 @@ from killcord.budgets.usage import from_metrics, from_spans
 from killcord.protocol import budget_api
 from killcord.storage.cleanup import sweeping
 from killcord.storage.database import Database, Tx
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+def _rule(apply: Callable[[UnitOfWork, R], T]) -> Callable[["Ledger", Tx, R], T]:
+    """A method that applies one rule in a unit of work of its own."""
+    return lambda ledger, tx, request: apply(ledger._unit(tx), request)
 
 
 class Ledger:
@@ -28,45 +36,20 @@ class Ledger:
         from_metrics.note_traced(tx, [unit.runs[request.id].service or ""])
         return decision
 
-    def end_run(self, tx: Tx, request: budget_api.EndRun) -> budget_api.Decision:
-        return lifecycle.end_run(self._unit(tx), request)
-
-    def open_agent(self, tx: Tx, request: budget_api.OpenAgent) -> budget_api.Decision:
-        return lifecycle.open_agent(self._unit(tx), request)
-
-    def end_agent(self, tx: Tx, request: budget_api.EndAgent) -> budget_api.Decision:
-        return lifecycle.end_agent(self._unit(tx), request)
-
-    def reserve(self, tx: Tx, request: budget_api.Reserve) -> budget_api.Decision:
-        return admission.reserve(self._unit(tx), request)
-
-    def settle(self, tx: Tx, request: budget_api.Settle) -> budget_api.Decision:
-        return admission.settle(self._unit(tx), request)
-
-    def charge(self, tx: Tx, request: budget_api.Charge) -> budget_api.Decision:
-        return admission.charge(self._unit(tx), request)
-
-    def kill(self, tx: Tx, request: budget_api.KillRun) -> budget_api.RunStatus:
-        return lifecycle.kill_run(self._unit(tx), request)
-
-    def top_up(self, tx: Tx, request: budget_api.TopUp) -> budget_api.RunStatus:
-        return lifecycle.top_up(self._unit(tx), request)
-
-    def release(self, tx: Tx, run_id: str) -> None:
-        """Let a killed run be forgotten in time, now that a person has dealt with it."""
-        lifecycle.release(self._unit(tx), run_id)
-
-    def observe(self, tx: Tx, activities: Mapping[str, from_spans.Activity]) -> dict[str, StoredKill]:
-        return from_spans.observe(self._unit(tx), activities)
-
-    def charge_metrics(self, tx: Tx, readings: Sequence[from_metrics.MetricUsage]) -> None:
-        from_metrics.charge(self._unit(tx), readings)
+    end_run = _rule(lifecycle.end_run)
+    open_agent = _rule(lifecycle.open_agent)
+    end_agent = _rule(lifecycle.end_agent)
+    reserve = _rule(admission.reserve)
+    settle = _rule(admission.settle)
+    charge = _rule(admission.charge)
+    kill = _rule(lifecycle.kill_run)
+    top_up = _rule(lifecycle.top_up)
+    release = _rule(lifecycle.release)
+    observe = _rule(from_spans.observe)
+    charge_metrics = _rule(from_metrics.charge)
 
     def sweeps(self, db: Database) -> list[Callable[[], bool]]:
-        """The background steps.
-
-        Each handles one slice of overdue rows in its own transaction, and returns whether there were any.
-        """
+        """The background steps. Each handles a slice of overdue rows in a transaction, and says if there were any."""
         return [
             partial(sweeping.sweep, db, "holds", "due_ns", lambda tx, ids: sweep.expire_holds(self._unit(tx), ids)),
             partial(sweeping.sweep, db, "runs", "due_ns", lambda tx, ids: sweep.check_runs(self._unit(tx), ids)),

@@ -18,8 +18,7 @@ from killcord.collector import content, secrets
 from killcord.collector.counting import guarded
 from killcord.collector.counting.count import Count
 from killcord.collector.counting.traces import TraceStore
-from killcord.collector.dialects import batch as batches
-from killcord.collector.dialects import logs, token_metrics
+from killcord.collector.dialects import batch as batches, logs, token_metrics
 from killcord.collector.dialects.batch import SpanBatch
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.errors import Busy

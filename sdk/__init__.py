@@ -8,11 +8,15 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from killcord._gate.calls import call
-    from killcord._runs.api import Run, agent, run
-    from killcord.durable import OutcomeUnknown, operation, stage
-    from killcord.errors import BudgetExceeded, Conflict, SidecarUnavailable
-    from killcord.exporters.history.reader import connect
+    from killcord._gate.calls import call as call
+    from killcord._runs.api import Run as Run, agent as agent, run as run
+    from killcord.durable import OutcomeUnknown as OutcomeUnknown, operation as operation, stage as stage
+    from killcord.errors import (
+        BudgetExceeded as BudgetExceeded,
+        Conflict as Conflict,
+        SidecarUnavailable as SidecarUnavailable,
+    )
+    from killcord.exporters.history.reader import connect as connect
 
 _HOMES = {
     "BudgetExceeded": "errors",
@@ -28,21 +32,8 @@ _HOMES = {
     "stage": "durable",
 }
 
-__all__ = [
-    "BudgetExceeded",
-    "Conflict",
-    "OutcomeUnknown",
-    "Run",
-    "SidecarUnavailable",
-    "agent",
-    "call",
-    "connect",
-    "operation",
-    "run",
-    "stage",
-]
-
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -15,8 +15,7 @@ from killcord.sidecar.api import claude_code, problems, recovery
 from killcord.sidecar.api.access import Gatekeeper
 from killcord.sidecar.api.fast_path import FastPath
 from killcord.sidecar.assembly import Assembly
-from killcord.sidecar.console import files as console_files
-from killcord.sidecar.console import routes as console
+from killcord.sidecar.console import files as console_files, routes as console
 from killcord.storage.database import Unavailable
 
 _PRIVATE = re.compile(r"""connection to server .*? failed: | ?"[^"]*"| '[^']*'""")

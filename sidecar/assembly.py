@@ -18,8 +18,7 @@ from killcord.exporters.forward import Forwarder
 from killcord.exporters.history.writing.writer import HistoryWriter
 from killcord.exporters.prometheus import LedgerCollector, series
 from killcord.exporters.webhook import Webhook
-from killcord.recovery import schema as recovery_schema
-from killcord.recovery import sweep as recovery_sweep
+from killcord.recovery import schema as recovery_schema, sweep as recovery_sweep
 from killcord.sidecar.api.access import Access
 from killcord.sidecar.api.budgets import Decisions
 from killcord.sidecar.background import expiry

@@ -22,11 +22,7 @@ from killcord.sidecar.api.access import is_loopback
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.settings import Settings
-from killcord.sidecar.terminal import PrintableFormatter, printable
-
-
-class CannotStart(Exception):
-    pass
+from killcord.sidecar.terminal import CommandError, PrintableFormatter, printable
 
 
 def serve(settings: Settings) -> None:
@@ -39,7 +35,7 @@ def serve(settings: Settings) -> None:
     try:
         sidecar = Assembly(settings)
     except ValueError as error:
-        raise CannotStart(str(error)) from error
+        raise CommandError(str(error)) from error
     try:
         uvloop.run(_serve(sidecar))
     finally:
@@ -48,12 +44,12 @@ def serve(settings: Settings) -> None:
 
 def _check_tokens(settings: Settings) -> None:
     if settings.agent_token is None and not is_loopback(settings.host):
-        raise CannotStart(
+        raise CommandError(
             f"Listening on {settings.host} would let the network in, so it needs a token. "
             "Set KILLCORD_TOKEN to a long random string, here and in your agents."
         )
     if settings.agent_token and settings.agent_token == settings.operator_token:
-        raise CannotStart(
+        raise CommandError(
             "KILLCORD_TOKEN and KILLCORD_OPERATOR_TOKEN must differ, or agents could lift their own kills."
         )
 
@@ -72,12 +68,12 @@ async def _serve(sidecar: Assembly) -> None:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
-        raise CannotStart(f"Cannot listen on {host}:{settings.port}: {error}. Choose another --port.") from error
+        raise CommandError(f"Cannot listen on {host}:{settings.port}: {error}. Choose another --port.") from error
     rpc = grpc.server(sidecar.receiver, sidecar.access.admits_agent)
     try:
         grpc_port = rpc.add_insecure_port(f"{host}:{settings.grpc_port}")
     except RuntimeError as error:
-        raise CannotStart(f"Cannot listen on {host}:{settings.grpc_port}. Choose another --grpc-port.") from error
+        raise CommandError(f"Cannot listen on {host}:{settings.grpc_port}. Choose another --grpc-port.") from error
     http = _Server(
         uvicorn.Config(
             create_app(sidecar),

@@ -45,7 +45,6 @@ class Lock(IntEnum):
     RUN = 2
     ACCOUNT = 3
     OPERATION = 4
-    DEAD_LETTER = 5
 
 
 class Tx(ABC):

@@ -7,8 +7,7 @@ from functools import partial
 import msgspec
 from prometheus_client import CollectorRegistry
 
-from killcord.budgets import records
-from killcord.budgets import schema as budgets_schema
+from killcord.budgets import records, schema as budgets_schema
 from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.policy.file import parse_policy
 from killcord.budgets.rules import Ledger

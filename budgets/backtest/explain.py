@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from killcord.budgets.backtest.in_memory import in_memory_database
+from killcord.budgets.backtest.replay import in_memory_database
 from killcord.budgets.ledger import bounds
 from killcord.budgets.ledger.accounts import SharedAccount, StoredRun
 from killcord.budgets.ledger.unit_of_work import UnitOfWork

@@ -6,14 +6,15 @@ that it draws on. Only the other runs are taken one call at a time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count, islice
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from killcord.budgets.backtest import explain
-from killcord.budgets.backtest.in_memory import in_memory_database
+from killcord.budgets import schema
 from killcord.budgets.ledger.accounts import Spend, StoredRun
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import NANO, SPEND
@@ -23,7 +24,11 @@ from killcord.budgets.records import CallRecord
 from killcord.budgets.rules import Ledger
 from killcord.budgets.usage.from_spans import Activity
 from killcord.protocol import budget_api
-from killcord.storage.database import Tx
+from killcord.storage import schema as storage_schema
+from killcord.storage.cleanup import archive
+from killcord.storage.database import Database, Tx
+from killcord.storage.migrations import migrate
+from killcord.storage.sqlite import Sqlite
 
 STRETCH = 2000
 
@@ -87,7 +92,8 @@ def replay(policy: Policy, history: Iterable[tuple[int, PastRun, CallRecord | No
 
 def _events(policy: Policy, history: Iterable[tuple[int, PastRun, CallRecord | None]]) -> Iterator[PastEvent]:
     """History has a run's tool calls and retries only as totals, so they are spread evenly over its steps."""
-    prices, listed, sets_prices = policy.prices, Prices(), bool(explain.prices(policy))
+    prices, listed = policy.prices, Prices()
+    sets_prices = bool(prices.overrides) or prices.fallback != listed.fallback
     changed: dict[tuple[str | None, str | None], Rates | None] = {}
     for at, run, call in history:
         before = run.spent.steps
@@ -239,3 +245,11 @@ def _activities(events: Iterable[PastEvent]) -> dict[str, Activity]:
         if tool_calls:
             activity.tool_calls[None] = activity.tool_calls.get(None, 0) + tool_calls
     return found
+
+
+@contextmanager
+def in_memory_database() -> Iterator[Database]:
+    """Use only `transact`: any other connection would get its own empty in-memory database."""
+    with closing(Sqlite(Path(":memory:"))) as db:
+        migrate(db, storage_schema.SCHEMA, archive.SCHEMA, schema.SCHEMA)
+        yield db

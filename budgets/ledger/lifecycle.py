@@ -164,6 +164,7 @@ def top_up(unit: UnitOfWork, request: budget_api.TopUp) -> budget_api.RunStatus:
 
 
 def release(unit: UnitOfWork, run_id: str) -> None:
+    """Let a killed run be forgotten in time, now that a person has dealt with it."""
     unit.load([run_id])
     if run := unit.runs.get(run_id):
         run.released, run.active_ns = True, unit.now

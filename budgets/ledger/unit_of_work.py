@@ -120,10 +120,7 @@ class UnitOfWork:
         tags: dict[str, str],
         enclosing: list[dict[str, str]] | None = None,
     ) -> bool:
-        """Add the labels that the run lacks, and return whether any were new.
-
-        Its spend moves to the shared accounts that now apply.
-        """
+        """Add missing labels, and return whether there were any. Spend moves to the shared accounts that now apply."""
         enclosing = run.enclosing if enclosing is None else enclosing
         labelled = (run.name or name, run.service or service, run.version or version, tags | run.tags, enclosing)
         if labelled == (run.name, run.service, run.version, run.tags, run.enclosing):
@@ -159,10 +156,7 @@ class UnitOfWork:
         return found
 
     def account(self, account_id: str) -> SharedAccount | None:
-        """A shared account with all pending changes applied.
-
-        The accounts that have any are locked together, in a fixed order.
-        """
+        """A shared account, with pending changes applied. Changed accounts are locked together, in a fixed order."""
         if self._moves or account_id not in self._accounts:
             unread = {account_id, *self._moves} - self._accounts.keys()
             if self._lock:

@@ -1,7 +1,4 @@
-"""Tokens that a service reports only as a metric.
-
-They belong to no run, and are ignored if the service also sends spans.
-"""
+"""Tokens that a service reports only as a metric. They belong to no run, and are ignored if it also sends spans."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple

@@ -19,10 +19,7 @@ _FAMILY = re.compile(r"[a-z]*")
 
 
 def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
-    """The groups that a guarded call already covers, by position.
-
-    Each has its hold, or None if that is gone or ambiguous.
-    """
+    """By position, the groups that a guarded call covers, each with its hold unless that is gone or ambiguous."""
     found: dict[int, Hold | None] = {
         position: None
         for position, group in enumerate(groups)

@@ -44,9 +44,7 @@ def contains(outer_start: int, outer_end: int, start: int, end: int) -> bool:
 
 
 def same_response(a: LocatedSighting, b: LocatedSighting) -> bool:
-    """Whether a server reused a response id: one instrumentation reported it for two separate spans with different
-    usage.
-    """
+    """Whether a server reused a response id: one instrumentation gave it to separate spans with different usage."""
     if not a.sighting.response_id or a.sighting.response_id != b.sighting.response_id:
         return False
     apart = a.span.end <= b.span.start or b.span.end <= a.span.start

@@ -67,10 +67,7 @@ def pick(encoded: Iterable[bytes]) -> tuple[Any, dict[str, str] | None]:
 
 
 def _unique_id(raw: bytes, head: bytes) -> _Pick | None:
-    """Response ids never repeat, so they are not cached.
-
-    In the usual encoding, the id is the attribute's last bytes.
-    """
+    """Response ids never repeat, so are not cached. In the usual encoding, the id is the attribute's last bytes."""
     if (spelt := _ID_KEYS.get(head)) and 0 < (size := len(raw) - len(head) - 4) < 126:
         framing, value = raw[len(head) : -size], raw[-size:]
         if framing == b"\x12%c\n%c" % (size + 2, size):

@@ -160,10 +160,7 @@ def progress(tx: Tx, run_id: str) -> Progress:
 
 
 def _summary(steps: list[StageView], effects: list[OperationView], asked: list[ApprovalView]) -> str:
-    """Describe the operations and any unfinished stages.
-
-    Finished stages are mentioned only if there is nothing else.
-    """
+    """Describe the operations and unfinished stages. Finished stages are mentioned only if there is nothing else."""
     told = [effect.words for effect in effects if not (effect.compensates and effect.state == "confirmed")]
     told += [in_words(approval.name, "awaiting approval") for approval in asked if approval.state == "pending"]
     told += [step.words for step in steps if step.state not in ("done", "superseded")]

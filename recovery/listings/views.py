@@ -138,7 +138,7 @@ class OperationView(ApiReply):
     def of(cls, operation: StoredOperation, now: int) -> Self:
         record, intent = operation.record(), operation.intent
         state = "compensated" if record.compensated else record.state
-        words = in_words((intent.label if intent else None) or record.name or "StoredOperation", state)
+        words = in_words((intent.label if intent else None) or record.name or "Operation", state)
         if record.duplicates:
             words += f" ({len(record.receipts)} receipts for one operation)"
         entries = [*operation.timeline(), *filter(None, [operation.in_flight])]

@@ -153,10 +153,7 @@ class StoredOperation(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def correctable(self) -> str | None:
-        """The id of a person's "not done" decision.
-
-        Correcting it takes this id, which proves that the decision was seen.
-        """
+        """The id of a person's "not done". A correction must give it, to show that the decision was seen."""
         decision = self.decision
         return digest(self.id, decision.id, decision.ended_ns)[:8] if decision and not decision.receipt else None
 

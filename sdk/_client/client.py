@@ -60,10 +60,9 @@ class Client:
 
     async def ask(self, mode: Mode, ask: Ask) -> Any:
         request, began, cause = self._encode(ask), time.monotonic(), None
-        exchange = self._connections.exchange if mode is SYNC else self._connections.aexchange
         while True:
             try:
-                return self._decode(ask, await mode.result(exchange(request, _timeout(ask))))
+                return self._decode(ask, await self._connections.exchange(mode, request, _timeout(ask)))
             except (OSError, _TryAgain) as error:
                 await mode.sleep(self._pause(ask, began, cause := _cause(cause, error)))
 

@@ -7,12 +7,18 @@ They are also out of reach of HTTP instrumentations, proxy settings and the gate
 import asyncio
 import socket
 import time
+from asyncio import AbstractEventLoop as Loop
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httptools
 
+from killcord._client.mode import SYNC, Mode, run_sync
+
+T = TypeVar("T")
 MAX_REPLY_BYTES = 64 << 20
 _MAX_IDLE = 64
 _READ_BYTES = 1 << 16
@@ -68,59 +74,40 @@ class Connections:
         head = f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}Content-Type: {content_type}\r\n"
         return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
-    def exchange(self, request: bytes, timeout: float) -> HttpResponse:
-        if idle := self._take():
-            with suppress(ConnectionError):
-                return self._exchange(idle, request, timeout)
-        return self._exchange(self._connect(timeout), request, timeout)
-
-    async def aexchange(self, request: bytes, timeout: float) -> HttpResponse:
-        from anyio import CapacityLimiter, to_thread
-
-        loop = asyncio._get_running_loop()
-        if loop is None or self._tls:
-            # A limiter of its own, so that a settlement never queues behind reservations that wait for it.
-            return await to_thread.run_sync(
-                self.exchange, request, timeout, abandon_on_cancel=True, limiter=CapacityLimiter(1)
-            )
-        async with asyncio.timeout(timeout):
+    async def exchange(self, mode: Mode, request: bytes, timeout: float) -> HttpResponse:
+        loop = None if mode is SYNC else asyncio._get_running_loop()
+        if mode is not SYNC and (loop is None or self._tls):
+            return await _in_thread(lambda: run_sync(self.exchange(SYNC, request, timeout)))
+        async with asyncio.timeout(timeout) if loop else nullcontext():
             if idle := self._take():
                 with suppress(ConnectionError):
-                    return await self._aexchange(loop, idle, request)
-            fresh = await to_thread.run_sync(self._connect, timeout, abandon_on_cancel=True, limiter=CapacityLimiter(1))
-            return await self._aexchange(loop, fresh, request)
+                    return await self._exchange(loop, idle, request, timeout)
+            fresh = await _in_thread(lambda: self._connect(timeout)) if loop else self._connect(timeout)
+            return await self._exchange(loop, fresh, request, timeout)
 
     def close(self) -> None:
         while idle := self._take():
             idle.close()
 
-    def _exchange(self, sock: socket.socket, request: bytes, timeout: float) -> HttpResponse:
-        answer = HttpResponse()
-        deadline = time.monotonic() + timeout
+    async def _exchange(self, loop: Loop | None, sock: socket.socket, request: bytes, timeout: float) -> HttpResponse:
+        """With no loop, it blocks."""
+        answer, deadline = HttpResponse(), time.monotonic() + timeout
         try:
-            sock.settimeout(timeout)
-            sock.sendall(request)
+            sock.settimeout(0 if loop else timeout)
+            await loop.sock_sendall(sock, request) if loop else sock.sendall(request)
             while not answer.complete:
                 if time.monotonic() > deadline:
                     raise TimeoutError("timed out")
-                answer.feed(sock.recv(_READ_BYTES))
+                answer.feed(await loop.sock_recv(sock, _READ_BYTES) if loop else sock.recv(_READ_BYTES))
         finally:
-            self._put_back(sock, answer)
-        return answer
-
-    async def _aexchange(self, loop: asyncio.AbstractEventLoop, sock: socket.socket, request: bytes) -> HttpResponse:
-        answer = HttpResponse()
-        try:
-            sock.setblocking(False)
-            await loop.sock_sendall(sock, request)
-            while not answer.complete:
-                answer.feed(await loop.sock_recv(sock, _READ_BYTES))
-        finally:
-            if not answer.complete and not loop.is_closed():
+            if loop and not answer.complete and not loop.is_closed():
                 # The loop must forget the descriptor before its number can be used again.
                 loop.remove_reader(sock)
                 loop.remove_writer(sock)
-            self._put_back(sock, answer)
+            if answer.reusable and len(self._idle) < _MAX_IDLE:
+                self._idle.append(sock)
+            else:
+                sock.close()
         return answer
 
     def _connect(self, timeout: float) -> socket.socket:
@@ -138,8 +125,9 @@ class Connections:
         except IndexError:
             return None
 
-    def _put_back(self, sock: socket.socket, answer: HttpResponse) -> None:
-        if answer.reusable and len(self._idle) < _MAX_IDLE:
-            self._idle.append(sock)
-        else:
-            sock.close()
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    from anyio import CapacityLimiter, to_thread
+
+    # A limiter of its own, so that a settlement never queues behind reservations that wait for it.
+    return await to_thread.run_sync(work, abandon_on_cancel=True, limiter=CapacityLimiter(1))

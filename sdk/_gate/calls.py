@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import TracebackType
 from typing import Any, Self
 
 from opentelemetry import trace
@@ -66,9 +65,8 @@ class Call:
             "cut_short": truncated and self._reservation.output_cap is not None,
             "tool_calls": [fingerprint(tool_call) for tool_call in tool_calls],
         }
-        Settle(
-            id=self._reservation.request.id, run_id=self._reservation.request.run_id, **outcome
-        )  # Bad values fail here.
+        request = self._reservation.request
+        Settle(id=request.id, run_id=request.run_id, **outcome)  # Bad values fail here.
         self._outcome = outcome
 
     def release(self) -> None:
@@ -81,12 +79,10 @@ class Call:
     async def __aenter__(self) -> Self:
         return await self._enter(ASYNC)
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: Any) -> None:
         run_sync(self.__aexit__(kind, error, tb))
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: Any) -> None:
         try:
             self._inside.__exit__(kind, error, tb)
             if error is None or isinstance(error, Exception):

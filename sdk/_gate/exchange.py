@@ -64,9 +64,7 @@ class Exchange:
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        """Wraps the real send. A failed request that may have arrived is charged its whole hold, since it may be
-        billed.
-        """
+        """Wraps the real send. A failed request that may have arrived is charged its whole hold."""
         began = False
         try:
             with context.guarded(self.reservation.call_id), self.reservation.interruptible():

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial, wraps
-from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 from killcord._client import sender
@@ -23,8 +22,6 @@ from killcord.protocol.budget_api import Charge, Limits, RunStatus, Used
 from killcord.protocol.ids import fingerprint, new_id
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_SEPARATE_RUN = "A run with its own id or tags does not draw on the budget of the run that started this process."
 
 
 class LimitOptions(TypedDict, total=False):
@@ -120,12 +117,10 @@ class Run:
     async def __aenter__(self) -> Self:
         return await self._enter(ASYNC)
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: Any) -> None:
         run_sync(self._exit(SYNC, error))
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: Any) -> None:
         await self._exit(ASYNC, error)
 
     def __call__(self, function: F) -> F:

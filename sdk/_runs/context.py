@@ -8,8 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated
 
-from opentelemetry import baggage
-from opentelemetry import context as otel
+from opentelemetry import baggage, context as otel
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from killcord._client import client
@@ -56,12 +55,7 @@ class Ticket(BaseModel):
 
     @classmethod
     def of(cls, scope: Scope) -> "Ticket":
-        return cls(
-            run_id=scope.run_id,
-            agents=list(scope.agents),
-            url=scope.client.url,
-            fail_open=scope.fail_open,
-        )
+        return cls(run_id=scope.run_id, agents=list(scope.agents), url=scope.client.url, fail_open=scope.fail_open)
 
     def scope(self, *, halts: bool = True) -> Scope:
         return Scope(

@@ -1,7 +1,8 @@
 """A real sidecar in a process of its own, and what an operator can do to it."""
 
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from killcord._client.client import Ask, Client, ask_status
 from killcord._client.process import SidecarProcess
@@ -29,9 +30,5 @@ class Sidecar(SidecarProcess):
         return self._as_operator(Ask("/v1/runs/top-up", top_up, RunStatus))
 
     def _as_operator(self, ask: Ask) -> RunStatus:
-        operator = Client(self.url, self.operator_token)
-        try:
-            status: RunStatus = operator.send(ask)
-            return status
-        finally:
-            operator.close()
+        with closing(Client(self.url, self.operator_token)) as operator:
+            return cast(RunStatus, operator.send(ask))

@@ -16,7 +16,7 @@ from killcord.budgets.ledger.unit_of_work import KILLS, UnknownRun
 from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api
 from killcord.sidecar.api.notices import KillFeed, Notifier
-from killcord.sidecar.api.problems import as_json
+from killcord.sidecar.api.problems import as_json, post_route
 from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import SECOND, Database, Tx
 
@@ -84,17 +84,8 @@ class Decisions:
     def agent_routes(self) -> APIRouter:
         router = APIRouter(tags=["budgets"])
 
-        def add(path: str, model: type[R], decide: Callable[[R], Awaitable[budget_api.Decision]]) -> None:
-            async def endpoint(request: Any) -> Response:
-                return as_json(await decide(request))
-
-            endpoint.__annotations__["request"] = model
-            router.post(path, response_model=budget_api.Decision, name=model.__name__, description=model.__doc__)(
-                endpoint
-            )
-
         for path, (model, decide) in self.by_path.items():
-            add(path, model, decide)
+            post_route(router, path, model, budget_api.Decision, decide)
 
         @router.post("/v1/calls/renew", status_code=204)
         async def renew(request: budget_api.Renew) -> None:

@@ -1,8 +1,9 @@
 """Every error of the JSON API, as one `Problem` shape."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -12,6 +13,7 @@ from killcord.budgets.ledger.lifecycle import NotApplicable
 from killcord.budgets.ledger.unit_of_work import UnknownRun
 from killcord.errors import Conflict
 from killcord.protocol.budget_api import Problem
+from killcord.recovery.errors import AlreadyDecided, NotFound
 from killcord.storage.database import Unavailable
 
 _KNOWN = {
@@ -19,10 +21,11 @@ _KNOWN = {
     NotApplicable: (409, "not_applicable"),
     UnknownRun: (404, "unknown_run"),
     UnknownCall: (404, "unknown_call"),
+    NotFound: (404, "not_found"),
+    AlreadyDecided: (409, "already_decided"),
     Unavailable: (503, "unavailable"),
 }
-
-
+Answer = Callable[[Any], Awaitable[BaseModel]]
 EXPECTED: tuple[type[Exception], ...] = tuple(_KNOWN)
 
 
@@ -45,6 +48,14 @@ def as_json(reply: BaseModel, status: int = 200) -> Response:
     return Response(reply.model_dump_json(), status, media_type="application/json")
 
 
+def post_route(router: APIRouter, path: str, model: type[BaseModel], reply: type, answer: Answer) -> None:
+    async def endpoint(request: Any) -> Response:
+        return as_json(await answer(request))
+
+    endpoint.__annotations__["request"] = model
+    router.post(path, response_model=reply, name=model.__name__, description=model.__doc__)(endpoint)
+
+
 def translate(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
@@ -62,6 +73,5 @@ def install(app: FastAPI) -> None:
         response.headers.update(getattr(error, "headers", None) or {})
         return response
 
-    handler: Callable[[Request, Exception], Awaitable[Response]] = handle
     for kind in (ApiError, RequestValidationError, HTTPException, *_KNOWN):
-        app.add_exception_handler(kind, handler)
+        app.add_exception_handler(kind, handle)

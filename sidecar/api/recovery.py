@@ -1,10 +1,9 @@
 """The routes of `killcord.protocol.recovery_api`, and those by which an operator deals with what needs a person."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Self, TypeVar
 
-from fastapi import APIRouter, Depends, Path, Query, Response
+from fastapi import APIRouter, Depends, Path, Query
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from killcord.budgets.ledger.unit_of_work import UnknownRun
@@ -13,16 +12,15 @@ from killcord.protocol import recovery_api
 from killcord.protocol.budget_api import ApiReply, ApiRequest, Count, Name, Quantity, RunStatus, Text
 from killcord.recovery import results
 from killcord.recovery.dead_letters import filing
-from killcord.recovery.errors import AlreadyDecided, NotFound
+from killcord.recovery.errors import AlreadyDecided
 from killcord.recovery.listings import queries, views
 from killcord.recovery.listings.queries import Paging
 from killcord.recovery.operations import approvals, claims, compensation, evidence
 from killcord.recovery.stages import checkpointing
-from killcord.sidecar.api.problems import ApiError, as_json
+from killcord.sidecar.api.problems import post_route
 from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import Database, Lock, Tx
 
-T = TypeVar("T")
 R = TypeVar("R", bound=recovery_api.InRun)
 
 MAX_RESOLVED_AT_ONCE = 200
@@ -85,16 +83,6 @@ class Decide(ApiRequest):
     by: Name = "operator"
 
 
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except NotFound as error:
-        raise ApiError(404, "not_found", str(error)) from None
-    except AlreadyDecided as error:
-        raise ApiError(409, "already_decided", str(error)) from None
-
-
 def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) -> APIRouter:
     router = APIRouter(tags=["recovery"])
 
@@ -104,19 +92,17 @@ def agent_routes(db: Database, ledger: Ledger, *, drop_content: bool = False) ->
             run = ledger.status(tx, request.run_id) or compensation.forgotten_run(tx, request)
             if run is None:
                 raise UnknownRun(request.run_id)
-            with _refusals():
-                return rule(tx, run, request)
+            return rule(tx, run, request)
 
-        async def endpoint(request: Any) -> Response:
+        async def endpoint(request: R) -> BaseModel:
             redacted(request, drop_content)
             answer = await db.run(lambda tx: apply(tx, request))
             if isinstance(answer, recovery_api.Instruction) and answer.next == "perform":
                 # An intent that a power cut erased would let its effect happen again, unseen.
                 await db.sync()
-            return as_json(answer)
+            return answer
 
-        endpoint.__annotations__["request"] = model
-        router.post(path, response_model=reply, name=model.__name__, description=model.__doc__)(endpoint)
+        post_route(router, path, model, reply, endpoint)
 
     route("/v1/operations/claim", recovery_api.Claim, recovery_api.Instruction, claims.claim)
     route("/v1/operations/finish", recovery_api.Finish, recovery_api.Instruction, evidence.finish)
@@ -146,69 +132,61 @@ Filtered = Annotated[Filters, Depends(_filters)]
 def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
     router = APIRouter(tags=["recovery"])
 
-    def read(query: Callable[[Tx], T]) -> T:
-        with _refusals():
-            return db.read(query)
-
-    def write(work: Callable[[Tx], T]) -> T:
-        with _refusals():
-            return db.transact(work)
-
     @router.get("/v1/dead-letters")
     def dead_letters(
         filters: Filtered, paging: Paged, fingerprint: Filter = None, run_id: Filter = None, resolved: bool = False
     ) -> views.Page[views.DeadLetterView]:
         """Open dead letters, or those resolved in the last 30 days. The newest first."""
         filters |= {"fingerprint": fingerprint, "run_id": run_id}
-        return read(lambda tx: queries.dead_letters(tx, filters, paging, resolved=resolved))
+        return db.read(lambda tx: queries.dead_letters(tx, filters, paging, resolved=resolved))
 
     @router.get("/v1/dead-letters/patterns")
     def patterns(filters: Filtered, paging: Paged) -> views.Page[views.Pattern]:
         """Open dead letters by fingerprint, the most frequent first."""
-        return read(lambda tx: queries.patterns(tx, filters, paging))
+        return db.read(lambda tx: queries.patterns(tx, filters, paging))
 
     @router.get("/v1/dead-letters/{id}")
     def dead_letter(id: Annotated[Name, Path()]) -> views.WholeDeadLetter:
-        return read(lambda tx: queries.dead_letter(tx, id))
+        return db.read(lambda tx: queries.dead_letter(tx, id))
 
     @router.post("/v1/dead-letters/resolve")
     def resolve(request: Resolve) -> Resolved:
-        return write(lambda tx: _resolve(tx, ledger, request))
+        return db.transact(lambda tx: _resolve(tx, ledger, request))
 
     @router.get("/v1/unknowns")
     def unknowns(paging: Paged, service: Filter = None) -> views.Page[views.OperationView]:
         """Operations whose outcome is unknown, the oldest first."""
-        return read(lambda tx: queries.unknowns(tx, service, paging))
+        return db.read(lambda tx: queries.unknowns(tx, service, paging))
 
     @router.get("/v1/operations")
     def operation(id: Annotated[Name, Query()]) -> views.OperationView:
-        return read(lambda tx: queries.operation(tx, id))
+        return db.read(lambda tx: queries.operation(tx, id))
 
     @router.post("/v1/operations/settle")
     def settle(request: SettleUnknown) -> views.OperationView:
         decision = (request.id, request.receipt, request.by, request.note, request.attempts, request.corrects)
-        return write(lambda tx: views.OperationView.of(evidence.settle(tx, *decision), tx.now))
+        return db.transact(lambda tx: views.OperationView.of(evidence.settle(tx, *decision), tx.now))
 
     @router.get("/v1/approvals")
     def pending_approvals(paging: Paged, service: Filter = None) -> views.Page[views.ApprovalView]:
         """Requests for approval that nobody has decided, the oldest first."""
-        return read(lambda tx: queries.pending_approvals(tx, service, paging))
+        return db.read(lambda tx: queries.pending_approvals(tx, service, paging))
 
     @router.post("/v1/approvals/decide")
     def decide(request: Decide) -> views.ApprovalView:
         decision = request.model_dump(exclude={"id"})
-        return views.ApprovalView.of(write(lambda tx: approvals.decide(tx, request.id, **decision)))
+        return views.ApprovalView.of(db.transact(lambda tx: approvals.decide(tx, request.id, **decision)))
 
     @router.get("/v1/progress")
     def progress(run_id: Annotated[Name, Query()]) -> views.Progress:
         """One run's stages, operations, approvals and dead letters."""
-        return read(lambda tx: queries.progress(tx, run_id))
+        return db.read(lambda tx: queries.progress(tx, run_id))
 
     @router.get("/v1/stages")
     def stage(
         run_id: Annotated[Name, Query()], name: Annotated[Name, Query()], key: Annotated[Text, Query()] = ""
     ) -> views.WholeStage:
-        return read(lambda tx: queries.stage(tx, run_id, name, key))
+        return db.read(lambda tx: queries.stage(tx, run_id, name, key))
 
     return router
 

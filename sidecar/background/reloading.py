@@ -33,9 +33,7 @@ class PolicyWatch:
         return (found.st_ino, found.st_mtime_ns, found.st_size) if found else None
 
     def check(self) -> None:
-        """Reload only when the file is unchanged for two checks: a half-written file can be a valid policy with fewer
-        limits.
-        """
+        """Reload once the file is unchanged for two checks: half a file can be a valid policy with fewer limits."""
         self._reload()
         if not self._reviewed:
             review_deadlines(self._db)

@@ -14,6 +14,7 @@ from killcord.sidecar.cli.commands import (
     imports,
     policy,
     recovery,
+    replay,
     review,
     run,
     runs,
@@ -23,8 +24,13 @@ from killcord.sidecar.cli.commands import (
 from killcord.sidecar.terminal import CommandError, PrintableFormatter, warn
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for topic in (demo, serve, console, run, runs, control, recovery, review, policy, imports, sql):
-    app.add_typer(topic.app)
+for command in (demo.demo, serve.serve, console.console, control.kill, control.top_up, review.review, replay.replay):
+    app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command("import")(imports.import_files)
+app.command()(sql.sql)
+for group in (runs, recovery, policy):
+    app.add_typer(group.app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,10 +49,7 @@ def _options(
 
 
 def _mendable() -> tuple[type[Exception], ...]:
-    """The errors that are shown without a traceback.
-
-    They are imported only after an error, so that commands start quickly.
-    """
+    """The errors that are shown without a traceback. They are imported late, so that commands start quickly."""
     from killcord.budgets.policy.file import PolicyError
     from killcord.errors import KillcordError
     from killcord.exporters.history.files.store import HistoryError

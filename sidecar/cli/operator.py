@@ -3,13 +3,14 @@
 import getpass
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import httpx2
 
 from killcord.sidecar.terminal import CommandError
 from killcord.storage.folder import is_served, read_address, read_operator_token
+
+if TYPE_CHECKING:
+    from httpx2 import Response
 
 
 def _user_name() -> str:
@@ -22,6 +23,8 @@ def _user_name() -> str:
 
 class Operator:
     def __init__(self, data: Path, url: str | None) -> None:
+        import httpx2
+
         data = data.expanduser()
         self._data, local = data, read_address(data)
         self.url = (url or local or "http://127.0.0.1:4318").rstrip("/")
@@ -53,7 +56,9 @@ class Operator:
     def post(self, path: str, body: Any) -> Any:
         return self.read(self.send("POST", path, json=body))
 
-    def send(self, method: str, path: str, **options: Any) -> httpx2.Response:
+    def send(self, method: str, path: str, **options: Any) -> "Response":
+        import httpx2
+
         try:
             return self._http.request(method, self.url + path, **options)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -61,7 +66,7 @@ class Operator:
                 f"No sidecar answers at {self.url}. Start one with `killcord serve`, or name yours with --url."
             ) from error
 
-    def read(self, reply: httpx2.Response) -> Any:
+    def read(self, reply: "Response") -> Any:
         """The reply's JSON. A refusal is raised, with its message."""
         try:
             body = reply.json() if reply.content else None

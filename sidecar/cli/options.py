@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from killcord.budgets.policy.quantities import PARSERS
 from killcord.sidecar.terminal import CommandError
 
 
@@ -30,3 +31,13 @@ def parse_tags(pairs: list[str] | None) -> dict[str, str]:
     if malformed := [pair for pair in pairs or () if "=" not in pair]:
         raise CommandError(f"--tag {malformed[0]} has no value. Write it as NAME=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def parse_limits(**given: str | None) -> dict[str, float]:
+    limits: dict[str, float] = {}
+    for name, text in given.items():
+        try:
+            limits |= {} if text is None else {name: float(PARSERS[name](text))}
+        except ValueError as error:
+            raise CommandError(f"--{name.replace('_', '-')}: {error}.") from None
+    return limits

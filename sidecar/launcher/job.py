@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from killcord._runs import api, context
 from killcord._runs.scope import Scope
 from killcord.budgets.policy.dimensions import DIMENSIONS
-from killcord.budgets.policy.quantities import PARSERS
 from killcord.errors import BudgetExceeded, KillcordError
 from killcord.protocol.budget_api import RunStatus, Used
 from killcord.sidecar.launcher.group import supervise
@@ -27,7 +26,7 @@ _BATCH_DELAY_MS = "50"
 @dataclass
 class Job:
     command: list[str]
-    limits: Mapping[str, str]
+    limits: Mapping[str, Any]
     name: str | None
     run_id: str | None
     tags: Mapping[str, str]
@@ -42,7 +41,7 @@ def launch(job: Job, data: Path, url: str | None, policy: Path | None) -> int:
     """The exit status."""
     name = job.name or Path(job.command[0]).name or "command"
     try:
-        run = api.run(name, id=job.run_id, tags=job.tags, **_parse(job.limits))
+        run = api.run(name, id=job.run_id, tags=job.tags, **job.limits)
         with sidecar_for(data, url, policy) as address:
             os.environ["KILLCORD_URL"] = address
             return _guard(run, job)
@@ -51,19 +50,6 @@ def launch(job: Job, data: Path, url: str | None, policy: Path | None) -> int:
         raise CommandError(
             f"--{str(mistake['loc'][0]).replace('_', '-').replace('tags', 'tag')}: {mistake['msg']}."
         ) from None
-    except KillcordError as error:
-        raise CommandError(str(error)) from None
-
-
-def _parse(limits: Mapping[str, str]) -> dict[str, Any]:
-    parsed = {}
-    for name, text in limits.items():
-        dimension = DIMENSIONS[name]
-        try:
-            parsed[name] = dimension.outward(dimension.inward(PARSERS[name](text)))
-        except ValueError as error:
-            raise CommandError(f"--{name.replace('_', '-')}: {error}") from None
-    return parsed
 
 
 def _guard(run: api.Run, job: Job) -> int:

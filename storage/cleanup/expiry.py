@@ -18,10 +18,7 @@ def forget(db: Database, table: str, before: int) -> bool:
 
 
 def horizon(tx: Tx, table: str) -> int:
-    """Rows whose `keep_until_ns` is before this time may be removed.
-
-    While a table has `ROOM`, they stay for `GRACE` more.
-    """
+    """Rows whose `keep_until_ns` is before this time may go. While a table has `ROOM`, they get `GRACE` more."""
     crowded = tx.row(
         f"SELECT keep_until_ns FROM {table} WHERE keep_until_ns < ? ORDER BY keep_until_ns DESC LIMIT 1 OFFSET {ROOM}",
         (tx.now,),

@@ -12,8 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from killcord.collector.otlp import grpc as grpc_transport
-from killcord.collector.otlp import http, receiver
+from killcord.collector.otlp import grpc as grpc_transport, http, receiver
 from killcord.storage.database import Unavailable
 from tests.otlp import agent, chat, request
 

@@ -15,8 +15,7 @@ from multiprocessing.pool import ThreadPool
 import httpx2
 import openai
 import pytest
-from opentelemetry import baggage, propagate
-from opentelemetry import context as otel
+from opentelemetry import baggage, context as otel, propagate
 
 import killcord
 from killcord.services import headers, join

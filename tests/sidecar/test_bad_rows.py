@@ -4,10 +4,8 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from killcord.budgets.ledger.sweep import review_deadlines
-from killcord.protocol import budget_api
-from killcord.protocol import recovery_api as durable
-from killcord.recovery import metrics
-from killcord.recovery import sweep as recovery_sweep
+from killcord.protocol import budget_api, recovery_api as durable
+from killcord.recovery import metrics, sweep as recovery_sweep
 from killcord.recovery.operations import claims
 from killcord.sidecar.background import expiry
 from killcord.sidecar.background.jobs import Jobs

@@ -62,10 +62,7 @@ def of_records(
 
 
 def _flag_repeats(rows: pa.Table, ended_us: np.ndarray, forgotten_ns: int) -> pa.Table:
-    """Mark the rows that are too old for the ledger to have checked for resends.
-
-    Queries look for duplicates only among those.
-    """
+    """Mark the rows too old for the ledger to have checked for resends. Queries deduplicate only those."""
     late = ended_us < np.minimum(records.received_us(rows) - MINUTE // 1000, forgotten_ns // 1000)
     return rows.append_column(REPEATS, pa.array(late))
 

@@ -13,23 +13,19 @@ from urllib.parse import quote
 
 import typer
 
+from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, UrlOption
 from killcord.sidecar.settings import DEFAULT_DATA
-
-app = typer.Typer()
 
 _BROWSER_START_SECONDS = 8
 
 
-@app.command()
 def console(
     browser: Annotated[bool, typer.Option("--open/--no-open", help="Open it, where there is a browser.")] = True,
     data: DataOption = DEFAULT_DATA,
     url: UrlOption = None,
 ) -> None:
     """Print the link that signs an operator in to the web console, and open it."""
-    from killcord.sidecar.cli.operator import Operator
-
     operator = Operator(data, url)
     operator.get("/v1/console/now")
     link = f"{operator.url}/#token={quote(operator.token, safe='')}"

@@ -3,21 +3,17 @@
 import uuid
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from killcord.budgets.policy import quantities
 from killcord.sidecar.cli.common import show_rows
-from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.operator import Operator
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption, parse_limits
 from killcord.sidecar.settings import DEFAULT_DATA
-from killcord.sidecar.terminal import CommandError, say
-
-app = typer.Typer()
+from killcord.sidecar.terminal import say
 
 RunArgument = Annotated[str, Argument(metavar="RUN", help="The run's id.")]
 
 
-@app.command()
 def kill(
     run: RunArgument,
     note: Annotated[str | None, Option(help="Why, for the dead letter.")] = None,
@@ -26,8 +22,6 @@ def kill(
     url: UrlOption = None,
 ) -> None:
     """Stop a run now, in every process that it has."""
-    from killcord.sidecar.cli.operator import Operator
-
     operator = Operator(data, url)
     status = operator.post("/v1/runs/kill", {"run_id": run, "by": operator.name, "note": note})
     if format is not Format.TABLE:
@@ -35,7 +29,6 @@ def kill(
     return say(status["kill"]["message"])
 
 
-@app.command("top-up")
 def top_up(
     run: RunArgument,
     steps: Annotated[str | None, Option(metavar="N", help="Model calls.")] = None,
@@ -50,13 +43,7 @@ def top_up(
     url: UrlOption = None,
 ) -> None:
     """Add to a run's limits and lift its kill, so that it can be resumed under the same id."""
-    from killcord.sidecar.cli.operator import Operator
-
-    given = dict(steps=steps, tokens=tokens, usd=usd, seconds=seconds, tool_calls=tool_calls, retries=retries)  # noqa: C408
-    try:
-        add = {name: float(quantities.PARSERS[name](text)) for name, text in given.items() if text is not None}
-    except ValueError as error:
-        raise CommandError(f"{error}.") from error
+    add = parse_limits(steps=steps, tokens=tokens, usd=usd, seconds=seconds, tool_calls=tool_calls, retries=retries)
     operator = Operator(data, url)
     request = {"id": uuid.uuid4().hex, "run_id": run, "add": add, "agent": agent, "by": operator.name}
     status = operator.post("/v1/runs/top-up", request)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from killcord.sidecar.cli.common import counted, open_history
+from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
 from killcord.sidecar.cli.output import show
 from killcord.sidecar.settings import DEFAULT_DATA
@@ -24,13 +25,10 @@ if TYPE_CHECKING:
     from killcord.sidecar.cli.importing.targets import Target
 from killcord.storage.folder import drops_content
 
-app = typer.Typer()
-
 _STDIN = Path("-")
 _FILES_LISTED = 20
 
 
-@app.command("import")
 def import_files(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, folders, or - for standard input.")],
     policy: Annotated[
@@ -76,7 +74,6 @@ def _destination(data: Path, url: str | None, policy: Path | None) -> tuple[Targ
     """With its name, and whether the data folder's history is its own."""
     from killcord.exporters.history.files.store import POINTER
     from killcord.sidecar.cli.importing.targets import InProcessTarget, RunningTarget
-    from killcord.sidecar.cli.operator import Operator
     from killcord.sidecar.settings import Settings
     from killcord.storage.folder import is_served
 

@@ -108,8 +108,7 @@ def backtest(
     from rich.progress import BarColumn, TaskProgressColumn, TimeRemainingColumn
 
     from killcord.budgets.policy.file import load_policy, parse_policy
-    from killcord.exporters.history.queries import backtest as report
-    from killcord.exporters.history.queries import suggestions
+    from killcord.exporters.history.queries import backtest as report, suggestions
     from killcord.sidecar.cli.progress import progress_bar
 
     proposed, start = file and load_policy(file), nanoseconds(moment(since, "--since"))

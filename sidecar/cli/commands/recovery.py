@@ -3,30 +3,24 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
 
 from killcord.budgets.policy.quantities import parse_seconds
-from killcord.sidecar.cli.commands import replay
-from killcord.sidecar.cli.common import show_rows, show_table
+from killcord.sidecar.cli.common import ServiceOption, show_rows, show_table
+from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
 from killcord.sidecar.cli.output import show
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say
 
-if TYPE_CHECKING:
-    from killcord.sidecar.cli.operator import Operator
-
 app = typer.Typer()
 dead_letters = typer.Typer(no_args_is_help=True, help="List, group, show and resolve dead letters.")
 app.add_typer(dead_letters, name="dead-letters")
-app.command()(replay.replay)
 
 Limit = Annotated[int, typer.Option(min=1, help="The most rows to show.")]
-Service = Annotated[str | None, typer.Option(help="Only of this service.")]
 Version = Annotated[str | None, typer.Option(help="Only of this version.")]
 Reason = Annotated[str | None, typer.Option(help="Only with this reason.")]
 Note = Annotated[str | None, typer.Option(help="What you found, for the record.")]
@@ -34,13 +28,7 @@ By = Annotated[str | None, typer.Option(help="Who decided.", show_default="your 
 _PAGE = 500
 
 
-def _operator(data: Path, url: str | None) -> "Operator":
-    from killcord.sidecar.cli.operator import Operator
-
-    return Operator(data, url)
-
-
-def _list(operator: "Operator", path: str, limit: int, **filters: object) -> list[dict[str, Any]]:
+def _list(operator: Operator, path: str, limit: int, **filters: object) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     page: dict[str, Any] = {"next": None}
     while len(items) < limit:
@@ -84,7 +72,7 @@ def _fields(item: Mapping[str, Any], format: Format) -> None:
 
 @dead_letters.command("list")
 def list_dead_letters(
-    service: Service = None,
+    service: ServiceOption = None,
     version: Version = None,
     reason: Reason = None,
     fingerprint: Annotated[str | None, typer.Option(help="Only of this pattern.")] = None,
@@ -97,13 +85,13 @@ def list_dead_letters(
 ) -> None:
     """List open dead letters, the newest first."""
     filters = {"service": service, "version": version, "reason": reason, "fingerprint": fingerprint, "run_id": run}
-    items = _list(_operator(data, url), "/v1/dead-letters", limit, resolved=resolved, **filters)
+    items = _list(Operator(data, url), "/v1/dead-letters", limit, resolved=resolved, **filters)
     _table(items, f"id reason agent? version? at? {'resolved_by? note?' if resolved else 'error?'}", format)
 
 
 @dead_letters.command()
 def group(
-    service: Service = None,
+    service: ServiceOption = None,
     version: Version = None,
     reason: Reason = None,
     limit: Limit = 20,
@@ -113,7 +101,7 @@ def group(
 ) -> None:
     """Group open dead letters by pattern, the most frequent first."""
     filters = {"service": service, "version": version, "reason": reason}
-    items = _list(_operator(data, url), "/v1/dead-letters/patterns", limit, **filters)
+    items = _list(Operator(data, url), "/v1/dead-letters/patterns", limit, **filters)
     for item in items:
         item |= {name: item["example"][name] for name in ("service", "agent", "stage", "reason")}
         if format is Format.TABLE:
@@ -126,7 +114,7 @@ def show_dead_letter(
     id: str, format: FormatOption = Format.TABLE, data: DataOption = DEFAULT_DATA, url: UrlOption = None
 ) -> None:
     """Show a dead letter with its input, each attempt's output and error, and what its run had done."""
-    operator = _operator(data, url)
+    operator = Operator(data, url)
     letter = operator.get(f"/v1/dead-letters/{quote(id, safe='')}")
     run = operator.get("/v1/progress", run_id=letter["run_id"])
     if format is Format.TABLE:
@@ -147,7 +135,7 @@ def resolve(
     """Resolve dead letters, by id or by pattern."""
     if bool(ids) == bool(fingerprint):
         raise CommandError("Name the dead letters by their ids, or by --fingerprint, but not both.")
-    operator = _operator(data, url)
+    operator = Operator(data, url)
     request = {"ids": ids or [], "fingerprint": fingerprint, "note": note, "by": by or operator.name}
     count, more = 0, True
     while more:
@@ -160,14 +148,14 @@ def resolve(
 
 @app.command()
 def unknowns(
-    service: Service = None,
+    service: ServiceOption = None,
     limit: Limit = 50,
     format: FormatOption = Format.TABLE,
     data: DataOption = DEFAULT_DATA,
     url: UrlOption = None,
 ) -> None:
     """List the operations whose outcome is unknown, the oldest first."""
-    items = _list(_operator(data, url), "/v1/unknowns", limit, service=service)
+    items = _list(Operator(data, url), "/v1/unknowns", limit, service=service)
     _table(items, "id age_seconds name key? run_id? params?", format)
 
 
@@ -188,7 +176,7 @@ def settle(
         raise CommandError("Say what you found: either --receipt ID or --not-done.")
     if corrects and not_done:
         raise CommandError("Only a --receipt corrects a decision.")
-    operator = _operator(data, url)
+    operator = Operator(data, url)
     found = {"receipt": receipt, "not_done": not_done, "attempts": attempts, "corrects": corrects}
     request = {"id": id, **found, "note": note, "by": by or operator.name}
     _table([operator.post("/v1/operations/settle", request)], "id state receipts decided_by", Format.TABLE)
@@ -196,14 +184,14 @@ def settle(
 
 @app.command()
 def approvals(
-    service: Service = None,
+    service: ServiceOption = None,
     limit: Limit = 50,
     format: FormatOption = Format.TABLE,
     data: DataOption = DEFAULT_DATA,
     url: UrlOption = None,
 ) -> None:
     """List the operations that wait for approval, the oldest first."""
-    items = _list(_operator(data, url), "/v1/approvals", limit, service=service)
+    items = _list(Operator(data, url), "/v1/approvals", limit, service=service)
     _table(items, "id scope name params key? requested_at?", format)
 
 
@@ -222,7 +210,7 @@ def approve(
         seconds = None if valid_for is None else float(parse_seconds(valid_for))
     except ValueError as error:
         raise CommandError(f"--valid-for: {error}.") from None
-    operator = _operator(data, url)
+    operator = Operator(data, url)
     request = {"id": id, "grant": not deny, "valid_for": seconds, "note": note, "by": by or operator.name}
     _table([operator.post("/v1/approvals/decide", request)], "name key state decided_by expires_at", Format.TABLE)
 
@@ -232,7 +220,7 @@ def progress(
     run: str, format: FormatOption = Format.TABLE, data: DataOption = DEFAULT_DATA, url: UrlOption = None
 ) -> None:
     """Show how far a run got: its stages, its operations and their receipts."""
-    found = _operator(data, url).get("/v1/progress", run_id=run)
+    found = Operator(data, url).get("/v1/progress", run_id=run)
     if format is Format.JSON:
         return _fields(found, format)
     rows = [stage | {"kind": "stage", "detail": stage["error"]} for stage in found["stages"]]

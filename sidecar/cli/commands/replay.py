@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, UrlOption
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError
@@ -22,8 +23,6 @@ def replay(
 ) -> None:
     """Run one stage again on its recorded input. The original run is untouched, and no side effect is made."""
     from killcord.durable._stages import replaying
-    from killcord.errors import KillcordError
-    from killcord.sidecar.cli.operator import Operator
 
     operator = Operator(data, url)
     os.environ["KILLCORD_URL"] = operator.url
@@ -32,18 +31,15 @@ def replay(
         target = pkgutil.resolve_name(function)
     except (ImportError, AttributeError, ValueError) as error:
         raise CommandError(f"Cannot load {function} from this folder: {error}.") from None
-    try:
-        places = replaying.places(target, key)
-        replies = (
-            operator.send("GET", "/v1/stages", params={"run_id": run, "name": name, "key": its_key})
-            for name, its_key in places
-        )
-        found = next((reply for reply in replies if reply.status_code != 404), None)
-        name, key = places[1]
-        recorded = operator.get("/v1/stages", run_id=run, name=name, key=key) if found is None else operator.read(found)
-        replay_id, error_text = replaying.replay(target, run, recorded)
-    except KillcordError as error:
-        raise CommandError(str(error)) from None
+    places = replaying.places(target, key)
+    replies = (
+        operator.send("GET", "/v1/stages", params={"run_id": run, "name": name, "key": its_key})
+        for name, its_key in places
+    )
+    found = next((reply for reply in replies if reply.status_code != 404), None)
+    name, key = places[1]
+    recorded = operator.get("/v1/stages", run_id=run, name=name, key=key) if found is None else operator.read(found)
+    replay_id, error_text = replaying.replay(target, run, recorded)
     again = operator.get("/v1/progress", run_id=replay_id)["stages"]
     replayed = {}
     if own := next((stage for stage in again if stage["name"] == name), None):

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from killcord.sidecar.cli.common import (
@@ -21,12 +20,9 @@ from killcord.sidecar.cli.options import Format, FormatOption
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import say
 
-app = typer.Typer()
-
 _EXAMPLE_CHARACTERS = 300
 
 
-@app.command()
 def review(
     days: Annotated[int, Option(min=1, max=366, help="The length of the period.")] = 7,
     until: Annotated[

@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from killcord.sidecar.cli.options import DataOption, TagOption, UrlOption, parse_tags
+from killcord.sidecar.cli.options import DataOption, TagOption, UrlOption, parse_limits, parse_tags
 from killcord.sidecar.settings import DEFAULT_DATA
-
-app = typer.Typer()
 
 
 def _limit(what: str, metavar: str = "N") -> typer.models.OptionInfo:
@@ -16,7 +14,6 @@ def _limit(what: str, metavar: str = "N") -> typer.models.OptionInfo:
     return option
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
     steps: Annotated[str | None, _limit("Model calls.")] = None,
@@ -37,15 +34,6 @@ def run(
     """Run a program under a budget. The exit status is the program's, or 124 if it was killed."""
     from killcord.sidecar.launcher.job import Job, launch
 
-    given = {
-        "steps": steps,
-        "tokens": tokens,
-        "usd": usd,
-        "seconds": seconds,
-        "tool_calls": tool_calls,
-        "retries": retries,
-        "repeats": repeats,
-    }
-    tags = parse_tags(tag)
-    limits = {key: value for key, value in given.items() if value is not None}
-    raise typer.Exit(launch(Job(command, limits, name, run_id, tags, grace), data, url, policy))
+    limits = parse_limits(steps=steps, tokens=tokens, usd=usd, seconds=seconds, tool_calls=tool_calls, retries=retries)
+    job = Job(command, limits | parse_limits(repeats=repeats), name, run_id, parse_tags(tag), grace)
+    raise typer.Exit(launch(job, data, url, policy))

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from killcord.exporters.history.queries import agents, waterfall
-from killcord.exporters.history.queries import runs as report
+from killcord.exporters.history.queries import agents, runs as report, waterfall
 from killcord.sidecar.cli.commands import watch
 from killcord.sidecar.cli.common import (
     HistoryOption,

@@ -4,17 +4,12 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from killcord.sidecar.cli.options import DataOption
 from killcord.sidecar.settings import DEFAULT_DATA, Settings
-from killcord.sidecar.terminal import CommandError
-
-app = typer.Typer()
 
 
-@app.command()
 def serve(
     data: DataOption = DEFAULT_DATA,
     policy: Annotated[
@@ -55,10 +50,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The sidecar does no linear algebra, and each of these threads would take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from killcord.budgets.policy.file import PolicyError
     from killcord.sidecar import server
-    from killcord.storage.database import Unavailable
-    from killcord.storage.folder import FolderError
 
     kept = {"spans": retention, "records": record_retention}
     settings = Settings(
@@ -79,7 +71,4 @@ def serve(
         agent_token=os.environ.get("KILLCORD_TOKEN", "").strip() or None,
         operator_token=os.environ.get("KILLCORD_OPERATOR_TOKEN", "").strip() or None,
     )
-    try:
-        server.serve(settings)
-    except (server.CannotStart, PolicyError, FolderError, Unavailable) as error:
-        raise CommandError(str(error)) from error
+    server.serve(settings)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from killcord.sidecar.cli.common import HistoryOption
 from killcord.sidecar.cli.options import Format, FormatOption
 from killcord.sidecar.cli.output import show
 from killcord.sidecar.settings import DEFAULT_DATA
@@ -19,23 +20,15 @@ from killcord.sidecar.terminal import CommandError, printable, warn
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-app = typer.Typer()
 
 _HELP = """End a query with a semicolon. DESCRIBE calls; lists a view's columns.
 .views  list the views    .format table|csv|json  choose the output    .quit  leave"""
 _VIEWS = "SELECT view_name AS view FROM duckdb_views() WHERE NOT internal ORDER BY view_oid"
 
 
-@app.command()
 def sql(
     query: Annotated[str | None, typer.Argument(help="With none, a shell opens or standard input is read.")] = None,
-    # A string, since a path would lose the second slash of a URL.
-    data: Annotated[
-        str,
-        typer.Option(
-            envvar="KILLCORD_DATA", help="A data folder, or a history's s3:// URL.", show_default="~/.killcord"
-        ),
-    ] = str(DEFAULT_DATA),
+    data: HistoryOption = str(DEFAULT_DATA),
     format: FormatOption = Format.TABLE,
     views: Annotated[bool, typer.Option("--views", help="Print the views as SQL, for the DuckDB CLI.")] = False,
     repair: Annotated[bool, typer.Option("--repair", help="Check every file, and set damaged ones aside.")] = False,
@@ -43,24 +36,19 @@ def sql(
     """Query the history with DuckDB."""
     from killcord.exporters.history import reader
     from killcord.exporters.history.files import damage
-    from killcord.exporters.history.files.store import HistoryError
     from killcord.exporters.history.views import script
-    from killcord.storage.migrations import NewerFormat
 
     if "://" not in data and not os.path.isdir(os.path.expanduser(data)):
         warn(f"There is no data folder at {data}, so the views are empty.")
-    try:
-        if views:
-            print(script(reader.find_store(data)))
-        elif repair:
-            damaged = damage.repair(reader.find_store(data))
-            print(f"Damaged files set aside: {len(damaged)}." if damaged else "Every file is sound.")
-        elif query is None and sys.stdin.isatty():
-            _shell(reader.connect(data), format)
-        else:
-            _run(reader.connect(data), sys.stdin.read() if query is None else query, format)
-    except (HistoryError, NewerFormat) as error:
-        raise CommandError(str(error)) from error
+    if views:
+        print(script(reader.find_store(data)))
+    elif repair:
+        damaged = damage.repair(reader.find_store(data))
+        print(f"Damaged files set aside: {len(damaged)}." if damaged else "Every file is sound.")
+    elif query is None and sys.stdin.isatty():
+        _shell(reader.connect(data), format)
+    else:
+        _run(reader.connect(data), sys.stdin.read() if query is None else query, format)
 
 
 def _run(connection: DuckDBPyConnection, query: str, format: Format) -> None:

@@ -1,25 +1,21 @@
 """`killcord runs watch`: live runs from the ledger, which is ahead of history and knows their limits."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
 from typer import Option
 
 from killcord.sidecar.cli.common import counted, show_rows, show_table
+from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say, warn
-
-if TYPE_CHECKING:
-    from killcord.sidecar.cli.operator import Operator
 
 Row = dict[str, Any]
 
@@ -37,8 +33,6 @@ def watch(
     url: UrlOption = None,
 ) -> None:
     """Watch live runs use their budgets."""
-    from killcord.sidecar.cli.operator import Operator
-
     looks = _looks(Operator(data, url), run, interval)
     if once:
         rows, more = next(looks)
