@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # pip's output is shown only if it fails.
 INSTALL = $(BIN)/python -m pip install -c constraints.txt >.venv/install.log 2>&1
-FAILED = { cat .venv/install.log; exit 1; }
+FAILED = { tail -20 .venv/install.log; echo "The install failed. All of pip's output is in .venv/install.log."; exit 1; }
 PACKAGES := storage budgets recovery collector exporters sidecar
 
 .PHONY: demo test test-slow lint types bench

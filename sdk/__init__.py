@@ -33,12 +33,12 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
+    __all__ = [name for name in _HOMES if name != "connect" or find_spec("killcord.exporters")]
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'killcord' has no attribute {name!r}")
-        if name == "connect" and not find_spec("killcord.exporters"):
+        if name not in __all__:
             raise import_module("killcord.errors").needs_whole_product("killcord.connect")
         value = globals()[name] = getattr(import_module(f"killcord.{_HOMES[name]}"), name)
         return value

@@ -6,6 +6,8 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+import wrapt
+
 
 class Patch(NamedTuple):
     module: str
@@ -52,14 +54,18 @@ FOR_EXPLICIT_CALLS = (
 
 _lock = threading.RLock()
 _installed: set[int] = set()
+_wrapped: dict[tuple[type, str], tuple[Any, object]] = {}
+"""By class and method: our wrapper, and what the class held when it was last checked."""
 
 
 def install(patches: tuple[Patch, ...] = PATCHES) -> None:
     """Guard the calls of runs that reach this process from outside. Entering a run does this by itself."""
+    # Another library that undoes its own patch, as `mock.patch` does, can take ours with it.
+    for (owner, name), (wrapper, seen) in _wrapped.copy().items():
+        if vars(owner).get(name) is not seen:
+            _wrap(owner, name, wrapper)
     if id(patches) in _installed:
         return
-    import wrapt
-
     wrappers = [resolve_name(f"killcord.{patch.wrapper}") for patch in patches]
     with _lock:
         if id(patches) not in _installed:
@@ -69,12 +75,19 @@ def install(patches: tuple[Patch, ...] = PATCHES) -> None:
 
 
 def _apply(patch: Patch, wrapper: Any, _: object) -> None:
-    import wrapt
-
     # Another thread may still be importing it, and this waits for that.
     module = import_module(patch.module)
-    for method in patch.methods.split():
-        owner, _, name = method.partition(".")
+    for owner, name in (method.split(".") for method in patch.methods.split()):
         # A private method may be gone from a later release.
         if hasattr(getattr(module, owner), name):
-            wrapt.wrap_function_wrapper(module, method, partial(wrapper, module) if patch.takes_module else wrapper)
+            _wrap(getattr(module, owner), name, partial(wrapper, module) if patch.takes_module else wrapper)
+
+
+def _wrap(owner: type, name: str, wrapper: Any) -> None:
+    """Two threads may both wrap it, which is harmless: each wrapper can run inside itself."""
+    layer = vars(owner).get(name)
+    while layer is not None and getattr(layer, "_self_wrapper", None) is not wrapper:
+        layer = getattr(layer, "__wrapped__", None)
+    if layer is None:
+        wrapt.wrap_function_wrapper(owner, name, wrapper)
+    _wrapped[owner, name] = wrapper, vars(owner).get(name)

@@ -23,17 +23,32 @@ def postgres():
         yield server
 
 
+def empty(db):
+    """Leave a ledger's tables as its migrations made them."""
+    names = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+    if isinstance(db, Sqlite):
+        names = "SELECT name FROM sqlite_master WHERE type = 'table'"
+
+    def delete(tx):
+        for name in {name for (name,) in tx.rows(names)} - {"schemas"}:
+            tx.execute("UPDATE archive_edge SET forgotten_ns = 0" if name == "archive_edge" else f"DELETE FROM {name}")
+
+    db.transact(delete)
+
+
 @contextmanager
 def ledger(request, folder, clock):
+    shared = request.param == "postgres" and not {"bench", "desk"}.isdisjoint(request.fixturenames)
     with ExitStack() as stack:
         if request.param == "sqlite":
             database = Sqlite(folder / "ledger.db", clock)
         else:
             server = request.getfixturevalue("postgres")
-            shared = not {"bench", "desk"}.isdisjoint(request.fixturenames)
             database = Postgres(stack.enter_context(server.used_ledger()) if shared else server.new_ledger(), clock)
         migrate(stack.enter_context(closing(database)), SCHEMA)
         yield database
+        if shared:
+            empty(database)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

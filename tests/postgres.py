@@ -96,12 +96,9 @@ class PostgresServer:
 
     @contextmanager
     def used_ledger(self):
-        """Like `new_ledger`, but it may have empty tables from an earlier test, since making them is slow."""
+        """Like `new_ledger`, but it may have tables, since making them is slow. Leave them empty."""
         url, self._spare = self._spare or self.new_ledger(), None
         yield url
-        with psycopg.connect(url, autocommit=True) as connection:
-            found = connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
-            connection.execute(";".join(f"DELETE FROM {name}" for (name,) in found if name != "schemas"))
         self._spare = url
 
     def new_database(self):

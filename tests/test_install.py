@@ -70,6 +70,7 @@ def test_the_demo_runs_from(source, tmp_path):
 
 
 AGENT = """
+from killcord import *
 import killcord, killcord.services, killcord.testing, openai
 
 @killcord.stage()

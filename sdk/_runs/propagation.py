@@ -81,7 +81,7 @@ def start_process(original: Callable[..., Any], process: Any, args: Any, kwargs:
         return original(*args, **kwargs)
     finally:
         if scope:
-            del process.run
+            vars(process).pop("run", None)
 
 
 class _Bound:

@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from killcord.storage.sqlite import Sqlite
-from tests.fixtures import ledger
+from tests.fixtures import empty, ledger
 from tests.otlp import CAPTURES, capture, single_spans
 from tests.support import FakeClock
 
@@ -46,12 +45,7 @@ def shared_db(request, tmp_path_factory):
 def db(shared_db):
     """Emptied after each test, since making its tables takes longer than the test does."""
     yield shared_db
-    names = "SELECT name FROM sqlite_master WHERE type = 'table'"
-    if not isinstance(shared_db, Sqlite):
-        names = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
-    shared_db.transact(
-        lambda tx: [tx.execute(f"DELETE FROM {name}") for (name,) in tx.rows(names) if name != "schemas"]
-    )
+    empty(shared_db)
 
 
 def test_every_capture_is_here():

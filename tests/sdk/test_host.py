@@ -195,3 +195,40 @@ def test_a_run_loads_no_server_package_and_no_http_client(sidecar):
         print(*{"fastapi", "duckdb", "pyarrow", "grpc", "numpy", "httpx", "httpx2", "requests"} & set(sys.modules))
     """)
     assert output(child) == ""
+
+
+@pytest.mark.parametrize("other", ["mock", "wrapt", "plain"])
+def test_budgets_hold_after_another_library_undoes_its_patches(provider, sidecar, other):
+    code = """
+        import contextlib, multiprocessing, sys, threading, httpx2, killcord.services, openai, wrapt
+        from unittest import mock
+        from opentelemetry.instrumentation.utils import unwrap
+
+        def ask():
+            with contextlib.suppress(killcord.BudgetExceeded):
+                openai.OpenAI().responses.create(model="gpt-4o", input="Hello")
+
+        def attempt():
+            with contextlib.suppress(killcord.BudgetExceeded), killcord.run("job", steps=2) as run:
+                for kind in (threading.Thread, multiprocessing.get_context("fork").Process, threading.Thread):
+                    (worker := kind(target=ask)).start()
+                    worker.join()
+            print(run.used.steps)
+
+        process = multiprocessing.process.BaseProcess
+        places = [(httpx2.HTTPTransport, "handle_request"), (threading.Thread, "start"), (process, "start")]
+        if sys.argv[1] == "plain":
+            killcord.services.install()
+        with contextlib.ExitStack() as undo:
+            for owner, name in places:
+                if sys.argv[1] == "wrapt":
+                    wrapt.wrap_function_wrapper(owner, name, lambda call, _, args, kwargs: call(*args, **kwargs))
+                    undo.callback(unwrap, owner, name)
+                else:
+                    def theirs(*args, original=getattr(owner, name)):
+                        return original(*args)
+                    undo.enter_context(mock.patch.object(owner, name, theirs))
+            attempt()
+        attempt()
+    """
+    assert (output(start_python(code, other)).split(), len(provider.requests)) == (["2", "2"], 4)
