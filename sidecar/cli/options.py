@@ -41,3 +41,6 @@ def parse_limits(**given: str | None) -> dict[str, float]:
         except ValueError as error:
             raise CommandError(f"--{name.replace('_', '-')}: {error}.") from None
     return limits
+
+
+ServiceOption = Annotated[str | None, typer.Option(help="Only of this service.")]

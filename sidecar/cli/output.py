@@ -4,9 +4,10 @@ import csv
 import json
 import math
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from datetime import date, datetime, time, timedelta
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -16,6 +17,7 @@ from killcord.sidecar.terminal import printable
 
 TABLE_ROWS = 1000
 _CELL_CHARACTERS = 2000
+_GAP = 3
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
@@ -111,3 +113,57 @@ def _plain(value: Any) -> Any:
         case list() | tuple():
             return [_plain(item) for item in value]
     return str(value)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def dollars(amount: float | Decimal) -> str:
+    return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+
+
+def show_record(record: Mapping[str, Any]) -> None:
+    """As JSON, which is an array of objects for every command."""
+    show(list(record), [list(record.values())], Format.JSON)
+
+
+def show_rows(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], format: Format) -> None:
+    show(columns, ([row[name] for name in columns] for row in rows), format)
+
+
+def show_table(columns: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    """For people. A column whose name ends in `?` is left out if it is empty, or if the terminal is too narrow."""
+    rows = list(rows)
+    table = {name: _column(name.rstrip("?"), rows) for name in columns.split()}
+    table = {name: cells for name, cells in table.items() if name[-1] != "?" or any(map(str.strip, cells[1:]))}
+    widths = {name: max(map(len, cells)) + _GAP for name, cells in table.items()}
+    for name in reversed(list(table)):
+        if name[-1] == "?" and sys.stdout.isatty() and sum(widths.values()) - _GAP > shutil.get_terminal_size().columns:
+            del table[name], widths[name]
+    header, *body = zip(*table.values(), strict=True)
+    show(header, body)
+
+
+def _column(name: str, rows: list[Mapping[str, Any]]) -> list[str]:
+    """Its heading and its cells. Numbers are lined up."""
+    cells = [name, *(_for_people(name, row[name]) for row in rows)]
+    if not any(isinstance(row[name], int | float | Decimal) for row in rows):
+        return cells
+    width = max(map(len, cells))
+    return [cell.rjust(width) for cell in cells]
+
+
+def _for_people(name: str, value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case datetime():
+            return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+        case float() | Decimal():
+            return format(value, ",.4f" if "usd" in name else ",.1f" if "seconds" in name else ",.12g")
+        case int():
+            return f"{value:,}"
+        case list():
+            return " ".join(map(str, value))
+    return str(value).replace("\n", "\\n")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from killcord.sidecar.cli.common import show_rows
 from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption, parse_limits
+from killcord.sidecar.cli.output import show_rows
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import say
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from killcord.sidecar.cli.common import counted, open_history
+from killcord.sidecar.cli.history import open_history
 from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
-from killcord.sidecar.cli.output import show
+from killcord.sidecar.cli.output import counted, show
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say
 

@@ -9,20 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from killcord.sidecar.cli.common import (
-    HistoryOption,
-    ServiceOption,
-    SinceOption,
-    counted,
-    dollars,
-    moment,
-    nanoseconds,
-    open_history,
-    show_record,
-    show_rows,
-    show_table,
-)
-from killcord.sidecar.cli.options import Format, FormatOption, TagOption, parse_tags
+from killcord.sidecar.cli.history import HistoryOption, SinceOption, moment, nanoseconds, open_history
+from killcord.sidecar.cli.options import Format, FormatOption, ServiceOption, TagOption, parse_tags
+from killcord.sidecar.cli.output import counted, dollars, show_record, show_rows, show_table
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import say, warn
 

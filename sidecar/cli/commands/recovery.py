@@ -9,10 +9,9 @@ from urllib.parse import quote
 import typer
 
 from killcord.budgets.policy.quantities import parse_seconds
-from killcord.sidecar.cli.common import ServiceOption, show_rows, show_table
 from killcord.sidecar.cli.operator import Operator
-from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
-from killcord.sidecar.cli.output import show
+from killcord.sidecar.cli.options import DataOption, Format, FormatOption, ServiceOption, UrlOption
+from killcord.sidecar.cli.output import show, show_rows, show_table
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say
 

@@ -5,18 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from killcord.sidecar.cli.common import (
-    HistoryOption,
-    ServiceOption,
-    counted,
-    dollars,
-    moment,
-    open_history,
-    show_record,
-    show_rows,
-    show_table,
-)
-from killcord.sidecar.cli.options import Format, FormatOption
+from killcord.sidecar.cli.history import HistoryOption, moment, open_history
+from killcord.sidecar.cli.options import Format, FormatOption, ServiceOption
+from killcord.sidecar.cli.output import counted, dollars, show_record, show_rows, show_table
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import say
 

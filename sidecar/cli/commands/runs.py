@@ -10,19 +10,9 @@ from typer import Option
 
 from killcord.exporters.history.queries import agents, runs as report, waterfall
 from killcord.sidecar.cli.commands import watch
-from killcord.sidecar.cli.common import (
-    HistoryOption,
-    ServiceOption,
-    SinceOption,
-    counted,
-    moment,
-    open_history,
-    show_record,
-    show_rows,
-    show_table,
-)
-from killcord.sidecar.cli.options import Format, FormatOption, TagOption, parse_tags
-from killcord.sidecar.cli.output import TABLE_ROWS
+from killcord.sidecar.cli.history import HistoryOption, SinceOption, moment, open_history
+from killcord.sidecar.cli.options import Format, FormatOption, ServiceOption, TagOption, parse_tags
+from killcord.sidecar.cli.output import TABLE_ROWS, counted, show_record, show_rows, show_table
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say, warn
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from killcord.sidecar.cli.common import HistoryOption
+from killcord.sidecar.cli.history import HistoryOption
 from killcord.sidecar.cli.options import Format, FormatOption
 from killcord.sidecar.cli.output import show
 from killcord.sidecar.settings import DEFAULT_DATA

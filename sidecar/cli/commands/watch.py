@@ -11,9 +11,9 @@ from urllib.parse import quote
 import typer
 from typer import Option
 
-from killcord.sidecar.cli.common import counted, show_rows, show_table
 from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, UrlOption
+from killcord.sidecar.cli.output import counted, show_rows, show_table
 from killcord.sidecar.settings import DEFAULT_DATA
 from killcord.sidecar.terminal import CommandError, say, warn
 
