@@ -154,7 +154,7 @@ def test_one_unreadable_json_span_costs_only_itself(server, fields, why):
     [
         ({"Content-Type": "text/plain"}, b"{}", 415, "Content-Type"),
         ({"Content-Encoding": "br"}, b"{}", 415, "Content-Encoding"),
-        ({"Content-Encoding": "gzip"}, gzip.compress(b"{}")[:-9], 400, "not valid gzip"),
+        ({"Content-Encoding": "gzip"}, gzip.compress(b"{}", mtime=0)[:-9], 400, "not valid gzip"),
         ({}, b"{", 400, "not OTLP JSON"),
         ({}, b"[]", 400, "is not an object"),
         ({}, b'{"resourceSpans": {}}', 400, "resourceSpans is not an array"),
