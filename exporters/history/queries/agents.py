@@ -10,7 +10,7 @@ _AMOUNTS = ("steps", "tokens", "nano_usd")
 # Spans give the shape and the time. The amounts are the counted calls', so they add up even where spans are missing.
 _BY_PATH = """
 WITH tree AS MATERIALIZED (
-    SELECT trace_id, span_id, agents, starts_agent, place, started_ns, ended_ns FROM run_spans($id)
+    SELECT trace_id, span_id, agents, starts_agent, place, started_ns, ended_ns FROM {spans}
 ), first_paths AS (
     SELECT agents[-1] AS agent, arg_min(agents, place) AS agents FROM tree WHERE starts_agent GROUP BY ALL
 ), work AS (
@@ -37,7 +37,7 @@ FROM reached GROUP BY path ORDER BY started_at, ended_at DESC, path
 def as_tree(history: Connection, run: Row) -> list[Row]:
     """The run, then each agent under the one that called it. A row includes the agents beneath it."""
     tree: dict[tuple[str, ...], Row] = {(): _empty()}
-    for own in rows(history, _BY_PATH, id=run["run_id"]):
+    for own in rows(history, _BY_PATH.format(spans="run_spans($id)"), id=run["run_id"]):
         for depth in range(len(own["path"]) + 1):
             row = tree.setdefault(tuple(own["path"][:depth]), _empty())
             row |= {name: row[name] + own[name] for name in _AMOUNTS}
@@ -52,10 +52,10 @@ def as_tree(history: Connection, run: Row) -> list[Row]:
     return found
 
 
-def by_name(history: Connection, run_id: str) -> list[Row]:
-    """One row per agent, wherever it was called from, with only its own calls. The most expensive comes first."""
+def by_name(history: Connection, run_id: str, spans: str) -> list[Row]:
+    """One row per agent, with only its own calls, the most expensive first. `spans` is a table of `run_spans`."""
     found = []
-    each = sorted(rows(history, _BY_PATH, id=run_id), key=lambda own: own["path"][-1:])
+    each = sorted(rows(history, _BY_PATH.format(spans=spans), id=run_id), key=lambda own: own["path"][-1:])
     for last, group in groupby(each, lambda own: own["path"][-1:]):
         paths = list(group)
         sums = {name: sum(own[name] for own in paths) for name in (*_AMOUNTS, "seconds")}

@@ -16,12 +16,15 @@ COLUMNS = (
     *("trace_id", "span_id"),
 )
 
-_SHOWN = f"""
-    trace_id, span_id, parent_span_id, left(name, {MAX_TEXT}) AS name, agent, model, tokens, usd,
-    epoch_us(started_at) / 1e6 AS started_at, greatest(seconds, 0) AS seconds, status = 'error' AS failed
+# Walking the tree is most of a page's time, so the agents' totals and the spans share one walk.
+_WALK = f"""
+    CREATE OR REPLACE TEMP TABLE walked AS SELECT
+        trace_id, span_id, parent_span_id, left(name, {MAX_TEXT}) AS name, agent, model, tokens, usd,
+        epoch_us(started_at) / 1e6 AS started_at, greatest(seconds, 0) AS seconds, status = 'error' AS failed,
+        path, place, agents, starts_agent, started_ns, ended_ns
+    FROM run_spans($id)
 """
-_AS_TREE = f"SELECT {_SHOWN} FROM run_spans($id) ORDER BY path NULLS LAST, place LIMIT {PAGE + 1} OFFSET $offset"
-_BY_TIME = f"SELECT {_SHOWN} FROM run_spans($id) ORDER BY place LIMIT {PAGE + 1} OFFSET $offset"
+_SHOWN = "SELECT * EXCLUDE (path, place, agents, starts_agent, started_ns, ended_ns) FROM walked"
 _SPAN = """
     SELECT name, service, version, scope, started_at, seconds, status, status_message, attributes,
         events::JSON AS events
@@ -31,9 +34,9 @@ _SPAN = """
 
 
 def page(history: Connection, run_id: str, offset: int) -> Row:
-    totals = agents.by_name(history, run_id)
-    is_long = sum(agent["steps"] for agent in totals) > MAX_STEPS_AS_TREE
-    spans = rows(history, _BY_TIME if is_long else _AS_TREE, id=run_id, offset=offset)
+    totals = agents.by_name(history.execute(_WALK, {"id": run_id}), run_id, "walked")
+    order = "place" if sum(agent["steps"] for agent in totals) > MAX_STEPS_AS_TREE else "path NULLS LAST, place"
+    spans = rows(history, f"{_SHOWN} ORDER BY {order} LIMIT {PAGE + 1} OFFSET $offset", offset=offset)
     return {"agents": totals[:MAX_AGENTS], "spans": spans[:PAGE], "next": offset + PAGE if len(spans) > PAGE else None}
 
 
