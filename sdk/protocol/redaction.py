@@ -22,10 +22,11 @@ _SECRET = (
 _SHORT = r"(?:token|sig|signature|auth|pass|jwt)"
 _QUOTE = r"""\\?['"]"""
 _VALUE = rf"""(?:b?(?P<quote>{_QUOTE}))?(?P<secret>(?(quote)(?:(?!(?P=quote))[^\n])+|[^\s&'"]*[^\s&'",;)\]}}]))"""
-_SENTENCE = (
-    r"(?:(?-i:[A-Z][a-z]+ [a-z]+)|(?:access|cannot|could|denied|expired|failed|field|incorrect|invalid|is|missing|"
-    r"must|no|not|permission|required|too|unknown|wrong)(?= [a-z]|$))"
+_COMPLAINT = (
+    r"(?:access|cannot|could|denied|expired|failed|field|incorrect|invalid|is|missing|must|no|not|permission|"
+    r"required|too|unknown|wrong)(?= [a-z]|$)"
 )
+_SENTENCE = rf"(?:(?-i:[A-Z][a-z]+ [a-z]+)|{_COMPLAINT})"
 """As in "password: Field required" or "secret: permission denied", which quote no secret."""
 _DATA_KEY = r"(?:cache|group|idempotency|object|order|page|partition|primary|routing|sort|start)[-_]?key"
 """Keys that unlock nothing."""
@@ -33,7 +34,7 @@ _HAS_DIGIT = r"(?=[\w.~+/=-]{0,200}\d)"
 
 _NAMED = [
     rf"(?:authorization|cookie){_QUOTE}\s?[:,]\s?{_VALUE}",
-    rf"""(?:authorization|cookie) ?[:=] ?(?! |{_SENTENCE})(?P<secret>[^\n'"]+)""",
+    rf"""(?:authorization|cookie) ?[:=] ?(?! |{_COMPLAINT})(?P<secret>[^\n'"]+)""",
     rf"(?:header value:?|percent-encoded token:) (?=b?{_QUOTE}){_VALUE}",
     rf"{_SECRET}(?:{_QUOTE})?(?:=| = | ?: ?(?! |{_SENTENCE})){_VALUE}",
     rf"(?:{_SECRET}|(?<![\w-])--[\w-]{{0,32}}(?:key|{_SHORT})){_QUOTE}, ?(?=b?{_QUOTE}){_VALUE}",

@@ -23,6 +23,8 @@ LEAKS = [
     f"curl -u me:{S} -H 'Authorization: Basic {S}'",
     f"x-api-key: {S}\nx-goog-api-key:{S}\nOcp-Apim-Subscription-Key: {S}",
     f"Authorization: Token {S}",
+    "Authorization: Token abcFAKE",
+    "Authorization: Digest username=a, response=FAKE",
     f"Cookie: a=1; session={S}",
     f"authorization=Bearer%20{S}",
     f"Illegal header value b'Bearer {S}\\n'",
