@@ -7,7 +7,7 @@ in `?password=…` or `--api-key …`, or by its own shape, as in `sk-…`. Ever
 import os
 import re
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 
 REMOVED = "[key removed]"
 DROPPED = "(dropped)"
@@ -57,7 +57,6 @@ _SHAPED = [
     # pydantic quotes the value that it refused, which may be a password that was too short.
     r"input_value=(?P<secret>[^\n]{1,200}?)(?=, input_type=)",
 ]
-_PATTERNS = [*(re.compile(pattern, re.IGNORECASE) for pattern in _NAMED), *map(re.compile, _SHAPED)]
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----(?P<secret>[\w\s+/=\\]+)")
 _CLUES = re.compile(
     r"key|token|pass|pwd|secret|sig|auth|cred|cookie|jwt|code=|basic |bearer|@|-u|hooks|/bot|input_value|"
@@ -81,8 +80,14 @@ def redact(text: str) -> str:
     return "\n".join(redacted).replace("\0", REMOVED)
 
 
+@cache
+def _patterns() -> list[re.Pattern[str]]:
+    """Compiled at the first error, so that importing the shim does not pay for it."""
+    return [*(re.compile(pattern, re.IGNORECASE) for pattern in _NAMED), *map(re.compile, _SHAPED)]
+
+
 def _redact_line(line: str) -> str:
-    for pattern in _PATTERNS if _CLUES.search(line.lower()) else ():
+    for pattern in _patterns() if _CLUES.search(line.lower()) else ():
         line = pattern.sub(_remove, line)
     return line
 
