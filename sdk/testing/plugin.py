@@ -23,7 +23,7 @@ def sidecar(shared_sidecar: Sidecar, monkeypatch: pytest.MonkeyPatch) -> Sidecar
 
 @pytest.fixture
 def provider(monkeypatch: pytest.MonkeyPatch) -> Iterator[MockProvider]:
-    """A mock provider, which OpenAI, Anthropic and Gemini clients made during the test use."""
+    """A mock provider, which the providers' own clients use if they are made during the test."""
     with MockProvider() as mock:
         for name, value in mock.environment.items():
             monkeypatch.setenv(name, value)

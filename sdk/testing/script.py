@@ -33,6 +33,9 @@ class Reply:
     chunk_delay: float = 0
     """Seconds after each event of a stream."""
     gzip: bool = False
+    """Bedrock compresses only if the request accepts gzip, which boto3 does not."""
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Added to the response. They replace the mock's own of the same name."""
 
 
 @dataclass
@@ -42,11 +45,20 @@ class Request:
     number: int
     """From 1."""
     api: str
-    """"chat", "responses", "embeddings", "messages" or "gemini"; "other" for any other path."""
+    """One of these, or "other" for any other path, for a WebSocket, and for a method other than POST and GET:
+
+    - OpenAI: "chat", "responses", "embeddings", "images", "speech", "transcriptions", "decisions"
+    - Anthropic: "messages", "batches"
+    - Google: "gemini", "interactions", "gemini-embeddings"
+    - Bedrock: "converse", "invoke"
+    - Cohere: "cohere", "cohere-v1", "cohere-embeddings", "cohere-rerank"
+    - Ollama: "ollama", "ollama-embeddings"
+    """
     path: str
     headers: dict[str, str]
     """With lower-case names."""
     body: dict[str, Any]
+    """The JSON object, or the text fields of a multipart form. Empty for any other body."""
     model: str
     stream: bool
     output_cap: int | None
@@ -56,3 +68,8 @@ class Request:
     output_tokens: int = 0
     """What the provider would bill, whether or not the caller stayed for the reply."""
     truncated: bool = False
+    method: str = "POST"
+    data: bytes = field(default=b"", repr=False)
+    """The body as it was sent: its chunks joined, but still compressed if it was."""
+    disconnected: bool = False
+    """The caller went away before the last event of a stream, or during the delay before a whole reply."""
