@@ -21,7 +21,7 @@ import psutil
 import uvloop
 
 import killcord
-from benchmarks import clients, gate_overhead, peers
+from benchmarks import clients, gate_overhead, peers, proxies
 from benchmarks.driver import JSON, Connection, mebibytes, metrics, percentile, rate
 from benchmarks.history_load import SPANS
 from killcord.sidecar.cli.output import show
@@ -165,6 +165,15 @@ def gate(seconds: float) -> Iterator[Row]:
     )
 
 
+def proxy(seconds: float) -> Iterator[Row]:
+    added, rates = proxies.measure(seconds / 3)
+    for name in ("a run's call", "a call with no run"):
+        share, times = added[name] / added["Portkey"], rates[name] / rates["Portkey"]
+        theirs = f"Portkey {added['Portkey']:.2f}", f"Portkey {rates['Portkey']:,.0f}"
+        yield f"Added by the proxy to {name}, p50 ms", f"{added[name]:.2f}", theirs[0], f"{share:.2f}", "1", share <= 1
+        yield "  Its calls/s, 32 clients", f"{rates[name]:,.0f}", theirs[1], f"{times:.2f}x", "1x", times >= 1
+
+
 def decisions(seconds: float) -> Iterator[Row]:
     def their_agent(url: str) -> clients.Client:
         connection, trace = Connection(url), secrets.token_hex(16)
@@ -210,7 +219,7 @@ def start(seconds: float) -> Iterator[Row]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (ingest, gate, decisions, start)}
+    parts = {part.__name__: part for part in (ingest, gate, proxy, decisions, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="of sustained ingest; the other loads take a third")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -30,6 +30,8 @@ class Connection:
             )
             writer.writelines((head.encode(), body))
             reply = (await reader.readuntil(b"\r\n\r\n")).lower()
+            if b"transfer-encoding: chunked" in reply:
+                return int(reply[9:12]), await reader.readuntil(b"\r\n0\r\n\r\n")
             length = int(reply.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
             return int(reply[9:12]), await reader.readexactly(length)
         except (OSError, EOFError) as error:

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shlex
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ REQUIREMENTS = {
     "litellm": "litellm[proxy]==1.108.*",
     "agentplane": "agentplane-control-plane==1.0.1",
 }
+PORTKEY = HOME / "portkey/node_modules/@portkey-ai/gateway/build/start-server.js"
 _LITELLM_OFFLINE = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 LITELLM_KEY = f"sk-{secrets.token_hex(32)}"
 _QUIET = {
@@ -45,6 +47,10 @@ def install() -> None:
             subprocess.run([sys.executable, "-m", "venv", HOME / name], check=True)
             subprocess.run([HOME / name / "bin/python", "-m", "pip", "install", "-q", requirement], check=True)
             (HOME / name / "installed").touch()
+    if not PORTKEY.exists():
+        print("Installing Portkey's gateway...", flush=True)
+        npm = ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", HOME / "portkey"]
+        subprocess.run([*npm, "@portkey-ai/gateway@1.15"], check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
@@ -57,7 +63,8 @@ def _running(
         for file, text in (files or {}).items():
             Path(folder, file).write_text(text)
         env = os.environ | _QUIET | settings | {"PATH": f"{HOME / name / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-        arguments = [*command.split(), "--host", "127.0.0.1", "--port", str(port)]
+        arguments = shlex.split(command if "{port}" in command else command + " --host 127.0.0.1 --port {port}")
+        arguments = [word.replace("{port}", str(port)) for word in arguments]
         process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True)
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 180
@@ -99,4 +106,10 @@ def litellm(provider_url: str) -> Iterator[Peer]:
 @contextmanager
 def agentplane() -> Iterator[Peer]:
     with _running("agentplane", "control-plane serve", "/health") as peer:
+        yield peer
+
+
+@contextmanager
+def portkey() -> Iterator[Peer]:
+    with _running("portkey", f"node {shlex.quote(str(PORTKEY))} --port={{port}} --headless", "/") as peer:
         yield peer

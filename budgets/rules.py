@@ -36,10 +36,17 @@ class Ledger:
         from_metrics.note_traced(tx, [unit.runs[request.id].service or ""])
         return decision
 
+    def reserve(self, tx: Tx, request: budget_api.Reserve) -> budget_api.Decision:
+        decision = admission.reserve(self._unit(tx), request)
+        if (opening := getattr(request, "opens", None)) and opening.service:
+            from_metrics.note_traced(tx, [opening.service])
+        return decision
+
     end_run = _rule(lifecycle.end_run)
     open_agent = _rule(lifecycle.open_agent)
     end_agent = _rule(lifecycle.end_agent)
-    reserve = _rule(admission.reserve)
+    pass_call = _rule(admission.pass_call)
+    bypass = _rule(admission.bypass)
     settle = _rule(admission.settle)
     charge = _rule(admission.charge)
     kill = _rule(lifecycle.kill_run)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import httpx2
 
 from killcord.protocol import statuses
+from killcord.protocol.hosts import is_loopback
 from killcord.storage.database import SECOND, Clock
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Destination:
         self._name = f"{name} at {parts.host}"
         self._url = url
         self._clock = clock
-        is_local = parts.host in ("127.0.0.1", "localhost", "::1")
+        is_local = is_loopback(parts.host)
         headers = {"User-Agent": "killcord", **headers}
         self._http = httpx2.Client(headers=headers, trust_env=not is_local, verify=_ssl_context())
         self._failures = 0

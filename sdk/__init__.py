@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from killcord._gate.calls import call as call
+    from killcord._gate.adapters.explicit import call as call
     from killcord._runs.api import Run as Run, agent as agent, run as run
     from killcord.durable import OutcomeUnknown as OutcomeUnknown, operation as operation, stage as stage
     from killcord.errors import (
@@ -25,7 +25,7 @@ _HOMES = {
     "Run": "_runs.api",
     "SidecarUnavailable": "errors",
     "agent": "_runs.api",
-    "call": "_gate.calls",
+    "call": "_gate.adapters.explicit",
     "connect": "exporters.history.reader",
     "operation": "durable",
     "run": "_runs.api",

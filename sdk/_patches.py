@@ -18,21 +18,31 @@ class Patch(NamedTuple):
     takes_module: bool = False
 
 
-_THREADS, _HTTPX = "_runs.propagation:", "_gate.adapters.httpx:"
+_WORKERS, _CHILDREN = "_runs.propagation.workers:", "_runs.propagation.children:"
+_RESPONSE = "_runs.propagation.responses:respond"
+_HTTPX, _CLIENT, _AWS, _LM15 = (f"_gate.adapters.{name}:" for name in ("httpx", "http_client", "botocore", "lm15"))
 _INTERRUPTIBLE = "_gate.interruption:on_socket"
+_WRITE, _GRPC = "_gate.adapters.bypass:write", "_gate.adapters.bypass:call_grpc"
+_CALLS = "{0}UnaryStreamMultiCallable.__call__ {0}StreamStreamMultiCallable.__call__"
 
 PATCHES = (
     Patch("opentelemetry.sdk.trace", "Span.start", "_runs.tracing:start_span"),
     Patch("opentelemetry.sdk.trace", "Span.end", "_runs.tracing:end_span"),
-    Patch("threading", "Thread.start", _THREADS + "start_thread"),
-    Patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _THREADS + "submit"),
-    Patch("concurrent.futures.process", "ProcessPoolExecutor.submit", _THREADS + "submit"),
-    Patch("multiprocessing.process", "BaseProcess.start", _THREADS + "start_process"),
-    Patch("multiprocessing.pool", "Pool.__init__", _THREADS + "outside_runs"),
+    Patch("threading", "Thread.start", _WORKERS + "start_thread"),
+    Patch("concurrent.futures.thread", "ThreadPoolExecutor.submit", _WORKERS + "submit"),
+    Patch("concurrent.futures.process", "ProcessPoolExecutor.submit", _WORKERS + "submit"),
+    Patch("multiprocessing.process", "BaseProcess.start", _WORKERS + "start_process"),
+    Patch("multiprocessing.pool", "Pool.__init__", _WORKERS + "outside_runs"),
     Patch(
-        "multiprocessing.pool", "Pool.apply_async Pool._map_async Pool.imap Pool.imap_unordered", _THREADS + "submit"
+        "multiprocessing.pool", "Pool.apply_async Pool._map_async Pool.imap Pool.imap_unordered", _WORKERS + "submit"
     ),
-    Patch("subprocess", "Popen.__init__", _THREADS + "popen"),
+    Patch("gevent.threadpool", "ThreadPool.spawn", _WORKERS + "submit"),
+    Patch("subprocess", "Popen.__init__", _CHILDREN + "popen"),
+    Patch("uvloop", "Loop.subprocess_exec Loop.subprocess_shell", _CHILDREN + "spawn"),
+    Patch("starlette.responses", "StreamingResponse.__init__", _RESPONSE),
+    Patch("sse_starlette.sse", "EventSourceResponse.__init__", _RESPONSE),
+    Patch("werkzeug.wrappers.response", "Response.__init__", _RESPONSE),
+    Patch("django.http.response", "StreamingHttpResponse.__init__", _RESPONSE),
     *(
         patch
         for httpx, httpcore in (("httpx2", "httpcore2._backends.sync"), ("httpx", "httpcore._backends.sync"))
@@ -45,12 +55,37 @@ PATCHES = (
             ),
         )
     ),
-)
-FOR_EXPLICIT_CALLS = (
-    Patch("http.client", "HTTPConnection.send", _INTERRUPTIBLE),
+    Patch("aiohttp", "ClientSession._request", "_gate.adapters.aiohttp:request", True),
+    Patch("http.client", "HTTPConnection.putrequest", _CLIENT + "begin"),
+    Patch("http.client", "HTTPConnection.send", _CLIENT + "send"),
+    Patch("http.client", "HTTPConnection.getresponse", _CLIENT + "respond"),
     Patch("socket", "SocketIO.readinto", _INTERRUPTIBLE),
+    Patch("botocore.auth", "SigV4Auth.add_auth", _AWS + "sign"),
+    Patch("botocore.crt.auth", "CrtSigV4Auth.add_auth", _AWS + "sign"),
+    Patch("botocore.httpsession", "URLLib3Session.send", _AWS + "send"),
+    Patch("aiobotocore.httpsession", "AIOHTTPSession.send", _AWS + "asend"),
+    *(
+        patch
+        for lm15 in ("dspy._vendor.lm15.transports", "lm15.transports")
+        for patch in (
+            Patch(lm15, "StdlibTransport.stream", _LM15 + "send"),
+            Patch(lm15, "StdlibAsyncTransport._do_stream", _LM15 + "asend"),
+            Patch(lm15, "StdlibTransport._send_request StdlibTransport._read_head", _LM15 + "on_connection"),
+            Patch(lm15, "StdlibTransport._iter_body", _LM15 + "read_body"),
+        )
+    ),
+    Patch("socket", "socket.send socket.sendall", _WRITE),
+    Patch("ssl", "SSLSocket.send SSLSocket.write SSLObject.write", _WRITE),
+    Patch("asyncio.streams", "StreamWriter.write", _WRITE),
+    Patch("grpc._channel", "_UnaryUnaryMultiCallable._prepare " + _CALLS.format("_"), _GRPC),
+    Patch("grpc.aio._channel", "UnaryUnaryMultiCallable.__call__ " + _CALLS.format(""), _GRPC),
 )
-"""Made at the first `killcord.call`. urllib, requests and boto3 are built on these."""
+FOR_GENERATORS = (
+    Patch("asyncio.base_events", "BaseEventLoop.create_task", _WORKERS + "start_task"),
+    Patch("uvloop", "Loop.create_task", _WORKERS + "start_task"),
+    Patch("anyio._backends._asyncio", "AsyncIOBackend.run_sync_in_worker_thread", _WORKERS + "in_thread"),
+)
+"""Made when a generator first opens a block."""
 
 _lock = threading.RLock()
 _installed: set[int] = set()
@@ -71,7 +106,13 @@ def install(patches: tuple[Patch, ...] = PATCHES) -> None:
         if id(patches) not in _installed:
             for patch, wrapper in zip(patches, wrappers, strict=True):
                 wrapt.register_post_import_hook(partial(_apply, patch, wrapper), patch.module)
+            if patches is PATCHES:
+                wrapt.register_post_import_hook(_follow_greenlets, "gevent")
             _installed.add(id(patches))
+
+
+def _follow_greenlets(_: object) -> None:
+    import_module("gevent").Greenlet.add_spawn_callback(resolve_name(f"killcord.{_WORKERS}start_greenlet"))
 
 
 def _apply(patch: Patch, wrapper: Any, _: object) -> None:
@@ -79,7 +120,7 @@ def _apply(patch: Patch, wrapper: Any, _: object) -> None:
     module = import_module(patch.module)
     for owner, name in (method.split(".") for method in patch.methods.split()):
         # A private method may be gone from a later release.
-        if hasattr(getattr(module, owner), name):
+        if hasattr(getattr(module, owner, None), name):
             _wrap(getattr(module, owner), name, partial(wrapper, module) if patch.takes_module else wrapper)
 
 

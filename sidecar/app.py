@@ -58,7 +58,7 @@ def create_app(sidecar: Assembly) -> ASGIApp:
         return Response(encode(sidecar.registry), headers={"Content-Type": media_type})
 
     otlp = {signal.path: http.endpoint(sidecar.receiver, signal) for signal in sidecar.receiver.signals}
-    return Gatekeeper(ServerErrorMiddleware(FastPath(app, decisions, otlp), _unexpected), sidecar.access)
+    return Gatekeeper(ServerErrorMiddleware(FastPath(app, decisions, otlp), _unexpected), sidecar.access, db)
 
 
 async def _unexpected(request: Request, error: Exception) -> Response:

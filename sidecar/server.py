@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -18,9 +17,9 @@ from killcord.budgets.policy.dimensions import describe
 from killcord.budgets.policy.model import BUILT_IN
 from killcord.budgets.policy.prices import load_listings
 from killcord.collector.otlp import grpc
-from killcord.sidecar.api.access import is_loopback
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
+from killcord.sidecar.listening import bracketed, listen, reachable, require_token_beyond_loopback
 from killcord.sidecar.settings import Settings
 from killcord.sidecar.terminal import CommandError, PrintableFormatter, printable
 
@@ -43,11 +42,7 @@ def serve(settings: Settings) -> None:
 
 
 def _check_tokens(settings: Settings) -> None:
-    if settings.agent_token is None and not is_loopback(settings.host):
-        raise CommandError(
-            f"Listening on {settings.host} would let the network in, so it needs a token. "
-            "Set KILLCORD_TOKEN to a long random string, here and in your agents."
-        )
+    require_token_beyond_loopback(settings.host, settings.agent_token)
     if settings.agent_token and settings.agent_token == settings.operator_token:
         raise CommandError(
             "KILLCORD_TOKEN and KILLCORD_OPERATOR_TOKEN must differ, or agents could lift their own kills."
@@ -63,12 +58,7 @@ class _Server(uvicorn.Server):
 
 async def _serve(sidecar: Assembly) -> None:
     settings = sidecar.settings
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise CommandError(f"Cannot listen on {host}:{settings.port}: {error}. Choose another --port.") from error
+    host, (listener, url) = bracketed(settings.host), listen(settings.host, settings.port)
     rpc = grpc.server(sidecar.receiver, sidecar.access.admits_agent)
     try:
         grpc_port = rpc.add_insecure_port(f"{host}:{settings.grpc_port}")
@@ -99,8 +89,7 @@ async def _serve(sidecar: Assembly) -> None:
     await rpc.start()
     sidecar.jobs.start()
     threading.Thread(target=_warm_up, daemon=True).start()
-    reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-    url, grpc_address = f"http://{reachable}:{listener.getsockname()[1]}", f"{reachable}:{grpc_port}"
+    grpc_address = f"{reachable(settings.host)}:{grpc_port}"
     sidecar.folder.announce(url, grpc_address)
     print(printable(_greeting(sidecar, url, grpc_address)), flush=True)
     try:

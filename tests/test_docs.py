@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from killcord._patches import FOR_EXPLICIT_CALLS, PATCHES
+from killcord._patches import FOR_GENERATORS, PATCHES
 from killcord.budgets.policy.file import parse_policy
 from killcord.testing import Sidecar
 from tests.support import eventually, program
@@ -49,7 +49,7 @@ def test_the_table_of_patches_is_the_codes():
     table = (ROOT / "docs/shim.md").read_text().partition("## What the shim patches")[2].partition("## ")[0]
     rows = ([re.findall("`(.*?)`", cell) for cell in row] for row in re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.M))
     assert {pair for modules, methods in rows for pair in product(modules, methods)} == {
-        (patch.module, method) for patch in (*PATCHES, *FOR_EXPLICIT_CALLS) for method in patch.methods.split()
+        (patch.module, method) for patch in (*PATCHES, *FOR_GENERATORS) for method in patch.methods.split()
     }
 
 

@@ -170,6 +170,15 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
     """It came back from the archive with a fresh budget."""
     rooted: bool = False
     """Its topmost span has arrived, or the shim named its trace. So it is not a late part of an earlier run."""
+    ends: str | None = None
+    """`Opening.ends`, for a run that a call opened."""
+    unguarded_calls: int = 0
+    """How many of its steps are known only from spans."""
+    bypassed: list[str] = []
+    """What its processes have reached around the gate."""
+    counted_as_bypassed: str | None = None
+    """The service under which it is."""
+    warned: bool = False
 
     @property
     def state(self) -> str:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from pydantic import Field
 
-from killcord.budgets.ledger import holds, status
+from killcord.budgets.ledger import bypasses, holds, status
 from killcord.budgets.ledger.accounts import RunAccount, Spend, StoredRun
 from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.holds import Hold, HoldStatus
-from killcord.budgets.ledger.lifecycle import first_time, take_up
+from killcord.budgets.ledger.lifecycle import first_time, open_by_call, take_up
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
 from killcord.budgets.policy.prices import Rates, Usage
@@ -68,7 +68,8 @@ class _WorstCase:
 
 def reserve(unit: UnitOfWork, request: budget_api.Reserve) -> budget_api.Decision:
     now, agents = unit.now, request.agents
-    run, by = unit.run(request.run_id), agents[-1] if agents else None
+    opening, by = getattr(request, "opens", None), agents[-1] if agents else None
+    run = open_by_call(unit, request.run_id, opening, request.trace_id) if opening else unit.run(request.run_id)
     take_up(unit, run, agents)
     shared = unit.shared(run, agents, now)
     bounds = unit.bounds(run, agents, shared)
@@ -234,6 +235,8 @@ def settle(unit: UnitOfWork, request: budget_api.Settle) -> budget_api.Decision:
         unit.enforce(run, bounds, call.agent)
         for fingerprint in request.tool_calls:
             _use_tool(unit, run, agents, bounds, fingerprint)
+        if run.ends == "with_call" and not run.account.kill:
+            unit.end(run, unit.now, None, None)
         unit.save()
     return status.decision(run, agents, bounds, unit.now, nano_usd=0 if call.deleted else call.nano_usd)
 
@@ -281,6 +284,34 @@ def close(unit: UnitOfWork, run: StoredRun, hold: Hold, call: CallRecord | None)
         unit.calls.append(hold.call)
     hold.status = HoldStatus.RETURNED if not call else HoldStatus.ESTIMATED if call.estimated else HoldStatus.SETTLED
     holds.put(unit.tx, hold)
+
+
+def pass_call(unit: UnitOfWork, request: budget_api.PassCall) -> budget_api.Decision:
+    """A call that a shim holds goes through a proxy without being held again."""
+    if hold := holds.get(unit.tx, request.id):
+        unit.load([hold.call.run_id])  # Its lock.
+        hold = holds.get(unit.tx, request.id)
+    if not hold or hold.status is not HoldStatus.HELD:
+        raise UnknownCall(request.id)
+    if request.provider and request.provider != hold.call.provider:
+        hold.call.provider = request.provider
+        holds.replace(unit.tx, hold)
+    return budget_api.Decision(decision="continue")
+
+
+def bypass(unit: UnitOfWork, request: budget_api.Bypass) -> budget_api.Decision:
+    run, agents, now = unit.run(request.run_id), request.agents, unit.now
+    around = [outer for outer, _ in unit.around(run.outer)]
+    for marked in (run, *around):
+        bypasses.mark(marked, request.where)
+    bounds = unit.bounds(run, agents, unit.shared(run, agents, now))
+    for bound in bounds if request.call else ():
+        if bound.dimension in SPEND and bound.left(now) <= 0:
+            unit.breach(run, bound, agents[-1] if agents else None)
+    decision = status.decision(run, agents, bounds, now)
+    decision.warning = bypasses.warning(run, *around)
+    unit.save(record=False)
+    return decision
 
 
 def charge(unit: UnitOfWork, request: budget_api.Charge) -> budget_api.Decision:

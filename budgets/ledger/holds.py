@@ -92,7 +92,7 @@ def runs_with_any(tx: Tx, run_ids: Iterable[str]) -> set[str]:
 
 def started_within(tx: Tx, run_id: str, first_ns: int, last_ns: int, most: int) -> list[Hold]:
     rows = tx.rows(
-        "SELECT state FROM holds WHERE run_id = ? AND started_ns BETWEEN ? AND ? ORDER BY started_ns LIMIT ?",
+        "SELECT state FROM holds WHERE run_id = ? AND started_ns BETWEEN ? AND ? ORDER BY started_ns DESC LIMIT ?",
         (run_id, first_ns, last_ns, most),
     )
     return [decode(state) for (state,) in rows]

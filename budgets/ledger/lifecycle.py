@@ -2,7 +2,7 @@
 
 import json
 
-from killcord.budgets.ledger import bounds, status
+from killcord.budgets.ledger import bounds, bypasses, status
 from killcord.budgets.ledger.accounts import RunAccount, StoredKill, StoredRun
 from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
 from killcord.budgets.policy.dimensions import SPEND, Limits, from_wire
@@ -34,7 +34,7 @@ def take_up(unit: UnitOfWork, run: StoredRun, agents: list[str]) -> None:
     run.active_ns = unit.now
     if not run.account.kill and not run.running:
         run.running = run.straggling = True
-        run.account.start_clock(run.ended_ns if run.account.guarded and run.ended_ns else unit.now)
+        run.account.start_clock(run.ended_ns if run.account.guarded and run.ended_ns and not run.ends else unit.now)
     elif not run.account.kill:
         run.account.start_clock(unit.now)
     for account in run.accounts(agents):
@@ -45,6 +45,14 @@ def open_run(unit: UnitOfWork, request: budget_api.OpenRun) -> budget_api.Decisi
     unit.load({request.id, request.outer_run_id or request.id})
     run = unit.runs.get(request.id) or unit.create(request.id, unit.now)
     outer = unit.runs.get(request.outer_run_id or "")
+    if (
+        outer
+        and outer.outcome
+        and not outer.account.kill
+        and not outer.ends
+        and (outer.straggling or not outer.running)
+    ):
+        outer = None  # A worker may outlive the run that first started it.
     # A run learns its conversation from spans, so the one around it may have one that nobody chose.
     _check_identity(run, {k: v for k, v in outer.tags.items() if k != "conversation"} if outer else {}, request.tags)
     if outer and outer is not run and run.id not in outer.outer:
@@ -60,9 +68,21 @@ def open_run(unit: UnitOfWork, request: budget_api.OpenRun) -> budget_api.Decisi
     standing = bounds.tightest((b, b.limit) for b in unit.bounds(run) if not b.outer) if run.account.guarded else {}
     _tighten(run.account, from_wire(request.limits), standing)
     if not run.account.kill:
-        run.running, run.straggling = True, False
+        run.running, run.straggling, run.ends = True, False, None
     take_up(unit, run, [])
     return _decide(unit, run, [])
+
+
+def open_by_call(unit: UnitOfWork, run_id: str, opening: budget_api.Opening, trace_id: str | None) -> StoredRun:
+    """Open a run on first sight. One that a shim has opened is only joined."""
+    unit.load([run_id])
+    run = unit.runs.get(run_id) or unit.create(run_id, unit.now)
+    _check_identity(run, {}, opening.tags)
+    unit.label(run, opening.name, opening.service, opening.version, opening.tags)
+    if not run.account.guarded:
+        run.ends, run.straggling, run.trace_id = opening.ends, run.running, run.trace_id or trace_id
+        run.resumable |= opening.resumable
+    return run
 
 
 def _check_identity(run: StoredRun, inherited: dict[str, str], given: dict[str, str]) -> None:
@@ -90,7 +110,10 @@ def end_run(unit: UnitOfWork, request: budget_api.EndRun) -> budget_api.Decision
     unit.enforce(run, (bound for bound in unit.bounds(run) if bound.dimension == "seconds"), request.agent)
     if not run.account.kill:
         unit.end(run, unit.now, request.error or None, request.agent)
-    return _decide(unit, run, [])
+    warning = bypasses.warning(run)
+    decision = _decide(unit, run, [])
+    decision.warning = warning
+    return decision
 
 
 def open_agent(unit: UnitOfWork, request: budget_api.OpenAgent) -> budget_api.Decision:

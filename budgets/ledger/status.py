@@ -1,6 +1,6 @@
 """Converts the ledger's state to the API's models."""
 
-from killcord.budgets.ledger import bounds as rules
+from killcord.budgets.ledger import bounds as rules, bypasses
 from killcord.budgets.ledger.accounts import RunAccount, StoredRun
 from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
@@ -65,6 +65,8 @@ def run_status(unit: UnitOfWork, run: StoredRun) -> budget_api.RunStatus:
             "unreported_calls": run.unreported_calls,
             "estimated_calls": run.estimated_calls,
             "unpriced_calls": run.unpriced_calls,
+            "unguarded_calls": max(run.unguarded_calls, 0) if run.account.guarded else 0,
+            "bypassed": bypasses.places(run),
             "agents": agents,
         }
     )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from killcord.budgets.ledger import admission, holds
 from killcord.budgets.ledger.accounts import decode_run
-from killcord.budgets.ledger.unit_of_work import STRAGGLER_QUIET, UnitOfWork, quiet
+from killcord.budgets.ledger.unit_of_work import UnitOfWork, quiet
 from killcord.storage.cleanup.sweeping import SLICE
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import SECOND, Database, Lock, Tx
@@ -81,8 +81,8 @@ def check_runs(unit: UnitOfWork, run_ids: list[str]) -> None:
             else:
                 run.finish(run.last_span_ns, "abandoned")
         elif run.straggling and not run.account.held.steps:
-            if now >= run.active_ns + STRAGGLER_QUIET:
-                run.finish(run.active_ns, run.outcome or "abandoned")
+            if now >= run.active_ns + quiet(run):
+                run.finish(run.active_ns, run.outcome or ("completed" if run.ends else "abandoned"))
         else:
             timed = [name for name, account in run.agents.items() if account.running_since_ns is not None]
             unit.enforce(run, (bound for bound in unit.bounds(run, timed) if bound.dimension == "seconds"), None)

@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 
 from killcord.budgets import records
-from killcord.budgets.ledger import archiving, bounds
+from killcord.budgets.ledger import archiving, bounds, bypasses
 from killcord.budgets.ledger.accounts import Outer, SharedAccount, Spend, StoredKill, StoredRun, decode_run
 from killcord.budgets.ledger.archiving import RESUMABLE_FOR
 from killcord.budgets.ledger.bounds import Bound
@@ -25,7 +25,7 @@ KILLS = "kills"
 """The channel that carries the id of each run whose kills change."""
 
 QUIET = 15 * MINUTE
-"""A run known only from spans is abandoned after this long without one."""
+"""A run known only from spans, or from the proxy, is over after this long without a call."""
 STRAGGLER_QUIET = MINUTE
 _WINDOW_KEPT = 8 * DAY
 _UNUSED_ACCOUNT_KEPT = 90 * DAY
@@ -197,6 +197,8 @@ class UnitOfWork:
             spent.add(spend)
         if self.shares(run):
             self.share(run, path, at, spend)
+        if not call.guarded:
+            run.unguarded_calls += sign
         if call.input_tokens is None or call.output_tokens is None:
             run.unreported_calls += sign
         if call.estimated or call.unpriced:
@@ -281,6 +283,8 @@ class UnitOfWork:
         turned = [(run, before) for run in self.runs.values() if (before := self._recount(run, run.id in gone))]
         for run in kept:
             run.account.used.clamp()
+            if run.bypassed or (run.account.guarded and run.unguarded_calls) or run.counted_as_bypassed is not None:
+                bypasses.recount(tx, run)
         tx.insert(
             "runs",
             [(r.id, r.received_ns, self._due(r), _keep_until(r), int(bool(r.outer)), _encode(r)) for r in kept],
@@ -324,7 +328,7 @@ class UnitOfWork:
         if not run.account.guarded:
             return run.active_ns + quiet(run)
         if run.straggling and not run.account.held.steps:
-            return run.active_ns + STRAGGLER_QUIET
+            return run.active_ns + quiet(run)
         timed = [name for name, account in run.agents.items() if account.running_since_ns is not None]
         clocks = [bound for bound in self.bounds(run, timed) if bound.dimension == "seconds"]
         noted = {kill.budget for kill in run.shadow_kills}
@@ -352,7 +356,9 @@ class UnitOfWork:
 
 
 def quiet(run: StoredRun) -> int:
-    """How long a run known only from spans may go without one before it is over."""
+    """How long a run that nobody is going to end may be silent before it is over."""
+    if run.account.guarded:
+        return QUIET if run.ends == "when_quiet" else STRAGGLER_QUIET
     return STRAGGLER_QUIET if run.likely_ending else QUIET
 
 

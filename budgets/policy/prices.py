@@ -91,6 +91,7 @@ class Rates:
 
 FALLBACK = {"input": Decimal(15), "output": Decimal(75), "cache_write": Decimal("18.75"), "cache_write_1h": Decimal(30)}
 """Dollars per million tokens for a model with no known price: an expensive model's, with no cache discount."""
+_FREE = Rates((Tier.of({"input": Decimal(0)}),))
 
 
 class Prices:
@@ -114,6 +115,8 @@ class Prices:
         like = (rates for key, rates in self.overrides.items() if any(fnmatchcase(name, key) for name in names))
         if override := next(exact, None) or next(like, None):
             return override
+        if provider == "ollama" and not any(name.endswith("cloud") for name in names):
+            return _FREE
         for name in names:
             if listing := _listing(provider, name):
                 moment = datetime.fromtimestamp(slot * _SLOT // SECOND, UTC)
@@ -151,7 +154,7 @@ def _from_listing(listed: ModelPrice) -> Rates | None:
 
     prices = {key: price for key, price in vars(listed).items() if price is not None}
     if not prices:
-        return Rates((Tier.of({"input": Decimal(0)}),))
+        return _FREE
     if "input_mtok" not in prices:
         return None
 

@@ -92,6 +92,10 @@ def _charge(unit: UnitOfWork, run: StoredRun, activity: Activity, added: set[str
             account.elapsed_ns = min(max(account.elapsed_ns + duration, 0), 2**62)
     if not run.account.guarded:
         _follow(unit, run, activity)
+    elif (
+        run.ends and (ending := activity.ending) and ending.certain and not (run.account.kill or run.account.held.steps)
+    ):
+        unit.end(run, unit.now, ending.error, ending.agent)
     if not unit.shares(run):
         return []
     spent = {(call.agent, *(call.outer_agents or ()), call.started_ns // HOUR): call for call in activity.added}

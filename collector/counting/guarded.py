@@ -10,10 +10,13 @@ from functools import lru_cache
 from killcord.budgets.ledger import holds
 from killcord.budgets.ledger.holds import Hold, HoldStatus
 from killcord.collector.counting.merging import Group, LocatedSighting, home
+from killcord.collector.dialects import logs
 from killcord.collector.dialects.model import COUNTED, Kind
-from killcord.storage.database import Tx
+from killcord.storage.database import HOUR, Tx
 
 _MOST_AT_ONCE = 1024
+_LONGEST_CALL = HOUR
+"""A coding agent's log record may not say when its call began."""
 _VERSION = re.compile(r"(?:[-@](?:\d{3,}(?:-\d\d-\d\d)?|\d\d-\d\d|latest|preview|v\d+(?::\d+)?))+$")
 _FAMILY = re.compile(r"[a-z]*")
 
@@ -34,14 +37,16 @@ def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
     }
     response_ids = {one.sighting.response_id for one in sightings if one.sighting.response_id}
     by_response = {hold.call.response_id: hold for hold in holds.answered_as(tx, response_ids)}
-    guarded_runs = holds.runs_with_any(tx, {one.span.run for one in sightings if one.span.run})
+    guarded_runs = holds.runs_with_any(tx, {one.span.run or one.trace.hex for one in sightings})
 
     guesses = []
     for position, group in enumerate(groups) if by_id or by_response or guarded_runs else ():
         candidates = [by_id[one.span.call_id] for one in group if one.span.call_id in by_id]
-        if guarded_runs and not candidates and (chief := home(group)).span.run in guarded_runs and chief.span.run:
+        chief = home(group)
+        if not candidates and (run_id := chief.span.run or chief.trace.hex) in guarded_runs:
             first, last = min(one.span.start for one in group), max(one.span.end for one in group)
-            during = holds.started_within(tx, chief.span.run, first, last, _MOST_AT_ONCE)
+            logged = chief.trace.head.sources[chief.span.source].scope == logs.SCOPE
+            during = holds.started_within(tx, run_id, first - logged * _LONGEST_CALL, last, _MOST_AT_ONCE)
             if not (candidates := [hold for hold in during if any(_is_of(one, hold) for one in group)]):
                 candidates = [hold for hold in during if all(_could_be(one, hold) for one in group)]
                 if chief.span.kind is Kind.MODEL and (awaited := _awaited(candidates, during)):

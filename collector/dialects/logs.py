@@ -1,4 +1,4 @@
-"""The model calls that coding agents report in log records, rewritten as spans to be counted like any other."""
+"""The model and tool calls that coding agents report in log records, rewritten as spans to be counted."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -9,10 +9,11 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from killcord.collector.dialects.spellings import count
 
+SCOPE = "killcord.logs"
 _RUN = "killcord.run.id"
 _OPEN_ENDED = b"killcord"
 """A parent id that no span has. Without a parent the span would be a root, and would end the session's run."""
@@ -48,6 +49,7 @@ _CODEX = _Event(
         "reasoning_token_count": "reasoning.output_tokens",
     },
 )
+_TOOL_RESULTS = {"claude_code.tool_result": _CLAUDE_CODE, "codex.tool_result": _CODEX}
 
 
 def scalars(attributes: Iterable[KeyValue]) -> dict[str, Any]:
@@ -57,19 +59,18 @@ def scalars(attributes: Iterable[KeyValue]) -> dict[str, Any]:
 
 
 def to_spans(logs: ExportLogsServiceRequest) -> bytes:
-    """An ExportTraceServiceRequest with a span for each record that reports a model call. Others are left out."""
+    """An ExportTraceServiceRequest with a span for each record that reports a call. Others are left out."""
     request = ExportTraceServiceRequest()
     for resource_logs in logs.resource_logs:
         run_id = scalars(resource_logs.resource.attributes).get(_RUN)
         records = (record for scope_logs in resource_logs.scope_logs for record in scope_logs.log_records)
         if spans := [span for record in records if (span := _span(record, run_id))]:
             resource_spans = request.resource_spans.add(resource=resource_logs.resource)
-            resource_spans.scope_spans.add(spans=spans).scope.name = "killcord.logs"
+            resource_spans.scope_spans.add(spans=spans).scope.name = SCOPE
     return request.SerializeToString()
 
 
-def _event(record: LogRecord, found: dict[str, Any]) -> _Event | None:
-    names = {found.get("event.name"), getattr(record, "event_name", None), record.body.string_value}
+def _event(names: set[Any], found: dict[str, Any]) -> _Event | None:
     if "claude_code.api_request" in names or ("api_request" in names and _CLAUDE_CODE.session in found):
         return _CLAUDE_CODE
     # Codex logs each completed response twice: once as the stream's event, and once with its counts.
@@ -80,31 +81,43 @@ def _event(record: LogRecord, found: dict[str, Any]) -> _Event | None:
 
 def _span(record: LogRecord, run_id: str | None) -> Span | None:
     found = scalars(record.attributes)
-    if (event := _event(record, found)) is None:
+    names = {found.get("event.name"), getattr(record, "event_name", None), record.body.string_value}
+    if tool_of := next((event for name, event in _TOOL_RESULTS.items() if name in names), None):
+        texts = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": found.get("tool_name")}
+        span = _new_span(record, found, tool_of, run_id, texts, found.get("tool_use_id") or found.get("call_id"))
+        span.name = f"execute_tool {found.get('tool_name', '')}".strip()
+        if found.get("success") in (False, "false"):
+            span.status.code = Status.STATUS_CODE_ERROR
+        return span
+    if (event := _event(names, found)) is None:
         return None
     usage = {ours: tokens for theirs, ours in event.usage.items() if (tokens := count(found.get(theirs))) is not None}
     if event.cache_is_apart and "input_tokens" in usage:
         usage["input_tokens"] += sum(tokens for key, tokens in usage.items() if key.startswith("cache_"))
-    session, end = found.get(event.session), record.time_unix_nano or record.observed_time_unix_nano
     texts = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": event.provider,
         "gen_ai.response.model": found.get("model"),
         "gen_ai.response.id": found.get("request_id"),
-        "gen_ai.conversation.id": session,
-        _RUN: found.get(_RUN) or run_id or session,
     }
-    attributes = [KeyValue(key=key, value=AnyValue(string_value=str(text))) for key, text in texts.items() if text]
-    attributes += [KeyValue(key=f"gen_ai.usage.{key}", value=AnyValue(int_value=n)) for key, n in usage.items()]
+    span = _new_span(record, found, event, run_id, texts, found.get("request_id"))
+    span.name, span.kind = f"chat {found.get('model', '')}".strip(), Span.SPAN_KIND_CLIENT
+    span.attributes.extend(KeyValue(key=f"gen_ai.usage.{key}", value=AnyValue(int_value=n)) for key, n in usage.items())
+    return span
+
+
+def _new_span(
+    record: LogRecord, found: dict[str, Any], event: _Event, run_id: str | None, texts: dict[str, Any], own_id: object
+) -> Span:
+    session, end = found.get(event.session), record.time_unix_nano or record.observed_time_unix_nano
+    texts = texts | {"gen_ai.conversation.id": session, _RUN: found.get(_RUN) or run_id or session}
     # A record has no id of its own, so one is made of what it says: a resent record is then a resent span.
-    identity = repr(found.get("request_id") or (end, sorted(found.items())))
+    identity = repr(own_id or (end, sorted(found.items())))
     return Span(
         trace_id=hashlib.sha256(repr(session or identity).encode()).digest()[:16],
         span_id=hashlib.sha256(identity.encode()).digest()[:8],
         parent_span_id=_OPEN_ENDED,
-        name=f"chat {found.get('model', '')}".strip(),
-        kind=Span.SPAN_KIND_CLIENT,
         start_time_unix_nano=max(end - (count(found.get("duration_ms")) or 0) * 10**6, 0),
         end_time_unix_nano=end,
-        attributes=attributes,
+        attributes=[KeyValue(key=key, value=AnyValue(string_value=str(text))) for key, text in texts.items() if text],
     )

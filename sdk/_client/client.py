@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from killcord._client.connections import Connections, HttpResponse
 from killcord._client.mode import SYNC, Mode, run_sync
+from killcord._client.outage import Outage
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
 from killcord.protocol import statuses
 from killcord.protocol.budget_api import Problem, RunStatus
@@ -54,6 +55,7 @@ class Client:
         self.url = url.rstrip("/")
         self.token = token
         self.patience = patience
+        self.outage = Outage(self._answers)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError("the token has characters that cannot go in a header")
         self._connections = Connections(self.url, {"Authorization": f"Bearer {token}"} if token else {})
@@ -68,6 +70,15 @@ class Client:
 
     def send(self, ask: Ask) -> Any:
         return run_sync(self.ask(SYNC, ask))
+
+    def _answers(self) -> bool:
+        try:
+            self.send(Ask("/healthz", patience=0))
+        except SidecarUnavailable:
+            return False
+        except SidecarRefused:
+            pass
+        return True
 
     def close(self) -> None:
         """Close the idle connections. The client can still be used."""
@@ -132,12 +143,12 @@ def _timeout(ask: Ask) -> float:
 _clients: dict[tuple[str, str | None, str | None], Client] = {}
 
 
-def current(url: str | None = None) -> Client:
+def current(url: str | None = None, run_token: str | None = None) -> Client:
     """The client that KILLCORD_URL, KILLCORD_TOKEN and KILLCORD_PATIENCE describe. In a run, use `Scope.client`."""
     setting = os.environ.get
     key = url, token, patience = (
         url or setting("KILLCORD_URL") or DEFAULT_URL,
-        setting("KILLCORD_TOKEN", "").strip() or None,
+        setting("KILLCORD_TOKEN", "").strip() or run_token,
         setting("KILLCORD_PATIENCE"),
     )
     if key not in _clients:

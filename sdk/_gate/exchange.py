@@ -1,114 +1,118 @@
-"""One model request's way through the gate, with no I/O of its own, for the sync and the async transport alike."""
+"""One model request's way through the gate. An adapter or the proxy does the I/O, for sync and async callers alike."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from killcord._client.mode import Mode
+from killcord._gate import bodies
 from killcord._gate.estimates import inputs
 from killcord._gate.estimates.text import estimate_tokens
+from killcord._gate.events import EventReader, Framing, framing_of
 from killcord._gate.reading import Reading
-from killcord._gate.requests import ModelRequest
-from killcord._gate.reservation import Reservation
+from killcord._gate.requests import Edits, ModelRequest
+from killcord._gate.reservation import Origin, Reservation
+from killcord._gate.target import Headers
 from killcord._gate.values import objects, parse
-from killcord._runs import context
-from killcord._runs.scope import Scope
 from killcord.errors import KillcordError, unretryable
 from killcord.protocol.budget_api import TokenUsage
 
-_NEVER_SENT = (
-    "ConnectError",
-    "ConnectTimeout",
-    "PoolTimeout",
-    "ProxyError",
-    "UnsupportedProtocol",
-    "LocalProtocolError",
-)
 _MALFORMED = (400, 422)
 _REMEMBERED_FAILURES = 1000
 
 
-class Exchange:
-    """`http` is the httpx2 or httpx module, and `request` one of its requests."""
+class Response(Protocol):
+    """A provider's response, once its head has come. For a sync caller these block, and never suspend."""
 
+    status: int
+    headers: Headers
+
+    async def read(self) -> bytes:
+        """The body's next piece, in the coding that `headers` names. Empty at its end."""
+
+    async def close(self) -> None: ...
+
+
+R = TypeVar("R", bound=Response)
+
+
+class Exchange:
     reservation: Reservation
 
-    def __init__(self, mode: Mode, scope: Scope, http: Any, request: Any, model: ModelRequest) -> None:
-        self.mode, self.scope = mode, scope
-        self.http = http
-        self.model = model
+    def __init__(self, mode: Mode, origin: Origin, model: ModelRequest) -> None:
+        self.mode, self.scope, self.model = mode, origin.scope, model
         self.reading = Reading()
-        self._request = request
-        self._reserved = False
-        self._first = True
-        if request.headers.get("authorization", "").startswith("AWS4-"):
-            model.freeze()
+        self._origin = origin
 
-    async def reserve(self) -> bytes | None:
-        """Returns, once the worst case is held, the body to send if it had to be edited."""
-        if not self._reserved:
-            worst_case = self.model.worst_case()
-            worst_case["input_tokens"] += self.scope.root.shortfalls.get(self.model.model, 0)
-            if self._first:
-                worst_case |= {"retry": self._is_retry(), "fingerprint": self.model.fingerprint}
-            self.reservation = Reservation(self.mode, self.scope, self.model.api.operation, **worst_case)
-            with _not_to_be_retried():
-                await self.reservation.reserve()
-            self._reserved, self._first = True, False
-        return self.model.edited(self.reservation.output_cap)
+    async def run(
+        self, send: Callable[[Edits], Awaitable[R]], never_sent: Callable[[BaseException], bool]
+    ) -> "tuple[R, bytes | Relay]":
+        """Hold, send and read. A whole reply comes back settled and byte for byte; a stream settles as it ends.
+
+        A send that fails is charged its whole hold, unless `never_sent` says that the request cannot have arrived.
+        """
+        await self._reserve(retry=self._is_retry(), fingerprint=self.model.fingerprint)
+        while True:
+            began = False
+            try:
+                with self.reservation.interruptible():
+                    edits = self.model.edits(self.reservation.output_cap, self.reservation.call_id)
+                    began = True
+                    response = await send(edits)
+                    self.reading.headers = response.headers
+                    if response.status < 300 and (framing := framing_of(self.model, response.headers)):
+                        return response, Relay(self, response, framing)
+                    raw = await _read_whole(response)
+            except BaseException as error:
+                self.give_up(error, answered=began and not never_sent(error))
+                raise
+            if await self._receive(response, raw):
+                return response, raw
+
+    async def _reserve(self, **first_try: Any) -> None:
+        worst_case = self.model.worst_case()
+        worst_case["input_tokens"] += self.scope.root.shortfalls.get(self.model.model, 0)
+        self.reservation = Reservation(self.mode, self._origin, self.model.api.operation, **worst_case, **first_try)
+        with _not_to_be_retried():
+            await self.reservation.reserve()
 
     def _is_retry(self) -> bool:
-        if self._request.headers.get("x-stainless-retry-count", "0") not in ("0", ""):
+        if self.model.target.headers.get("x-stainless-retry-count", "0") not in ("0", ""):
             return True
-        return self.model.fingerprint in self.scope.root.failed_requests and not context.mark.get().rework
-
-    @contextmanager
-    def sending(self) -> Iterator[None]:
-        """Wraps the real send. A failed request that may have arrived is charged its whole hold."""
-        began = False
-        try:
-            with context.guarded(self.reservation.call_id), self.reservation.interruptible():
-                began = True
-                yield
-        except BaseException as error:
-            never_sent = not began or isinstance(error, tuple(getattr(self.http, name) for name in _NEVER_SENT))
-            self.give_up(error, answered=not never_sent)
-            raise
+        return self.model.fingerprint in self.scope.root.failed_requests and not self._origin.rework
 
     def give_up(self, error: BaseException, **outcome: Any) -> None:
         if isinstance(error, Exception):
             self._note_failure()
         self.reservation.abandon(type(error).__name__, response_id=self.reading.response_id, **outcome)
 
-    async def receive(self, response: Any, raw: bytes) -> Any:
-        """The reply for the caller, byte for byte; or None if the request is to be sent again without our edit."""
-        status, data = response.status_code, raw
-        if "content-encoding" in response.headers:
-            with suppress(self.http.DecodingError):
-                data = self.http.Response(status, headers=response.headers, content=raw).content
+    async def _receive(self, response: Response, raw: bytes) -> bool:
+        """False if the request is to be sent again without our edit."""
+        status, data, cap = response.status, raw, self.reservation.output_cap
+        with suppress(bodies.Unreadable):
+            data = bodies.decompressed(raw, response.headers)
         if status < 300:
             reply = parse(data)
             for part in objects(reply if isinstance(reply, list) else [reply]):
                 self.model.api.read(self.reading, part)
             await self.settle(whole=True)
-        elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), self.reservation.output_cap):
-            if self.reservation.output_cap is not None and not self.model.can_cap:
-                self._reserved = False
+        elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), cap):
+            if cap is not None and not self.model.can_cap:
                 await self._release(status)
-            return None
+                await self._reserve()
+            return False
         else:
             if status >= 400:
                 self._note_failure()
             await self._release(status)
-        response.stream = self.http.ByteStream(raw)
-        return response
+        return True
 
-    async def settle(self, *, whole: bool = False) -> None:
+    async def settle(self, *, whole: bool) -> None:
         """Settle from what was read. A stream that broke off before its end is charged all that was held."""
         reading, root, cap = self.reading, self.scope.root, self.reservation.output_cap
         complete = reading.ended or reading.finished >= self.model.choices
         usage = reading.usage if complete or whole else None
-        if usage:
+        if usage and self.model.api.says_when_done:
             shortfall = usage.input_tokens - self.model.input_tokens
             if shortfall > root.shortfalls.get(self.model.model, 0):
                 root.shortfalls[self.model.model] = shortfall
@@ -147,6 +151,59 @@ class Exchange:
         if len(failed) >= _REMEMBERED_FAILURES:
             failed.clear()
         failed[self.model.fingerprint] = None
+
+
+class Relay:
+    """A streamed reply. The caller gets each event as it comes, and the last ones once the call is settled."""
+
+    def __init__(self, exchange: Exchange, response: Response, framing: Framing) -> None:
+        self.exchange, self.framing = exchange, framing
+        self._response = response
+        self._events: EventReader | None = EventReader(exchange.model, exchange.reading, framing)
+        coding = bodies.coding_of(response.headers)
+        self._decompress = bodies.decompressor(coding) if coding else bytes
+        self._drained = False
+        self.outdated = ("content-length", "content-encoding") if coding or exchange.model.adds_usage else ()
+        """The response's headers that no longer describe it, since events are passed on decompressed."""
+
+    async def read(self) -> bytes:
+        """The next piece. Empty at the end."""
+        exchange, data = self.exchange, b""
+        try:
+            while self._events and not data:
+                if self._drained or exchange.reading.ended:
+                    data, self._events = self._events.rest(), None
+                    await exchange.settle(whole=not exchange.model.api.says_when_done)
+                else:
+                    with exchange.reservation.interruptible():
+                        piece = await self._next()
+                    data = self._events.feed(piece)
+            while not (data or self._drained):
+                data = await self._next()
+        except BaseException as error:
+            exchange.give_up(error)
+            await self._response.close()
+            raise
+        return data
+
+    async def _next(self) -> bytes:
+        piece = await self._response.read()
+        self._drained = not piece
+        return self._decompress(piece)
+
+    async def close(self) -> None:
+        self.exchange.give_up(GeneratorExit())
+        await self._response.close()
+
+
+async def _read_whole(response: Response) -> bytes:
+    pieces = []
+    try:
+        while piece := await response.read():
+            pieces.append(piece)
+    finally:
+        await response.close()
+    return b"".join(pieces)
 
 
 @contextmanager

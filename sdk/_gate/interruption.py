@@ -79,6 +79,8 @@ class Interrupter:
     def _arm(self, cut: Callable[[], object]) -> None:
         with self._lock:
             self._cuts.add(cut)
+        if self._interrupted:
+            self.interrupt()
         self._halt_if_interrupted()
 
     def _disarm(self, cut: Callable[[], object]) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from killcord._gate.target import Headers
 from killcord._gate.values import Json, count, name, parse
 from killcord.protocol.budget_api import TokenUsage
 from killcord.protocol.ids import fingerprint
@@ -11,6 +12,7 @@ from killcord.protocol.ids import fingerprint
 
 @dataclass
 class Reading:
+    headers: Headers = field(default_factory=dict)
     model: str | None = None
     response_id: str | None = None
     service_tier: str | None = None

@@ -1,19 +1,28 @@
-"""A model request: its worst case, and the two edits that the gate may make to it."""
+"""A model request: its worst case, and the edits that the gate may make to it."""
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from killcord._gate import bodies
 from killcord._gate.estimates import models
 from killcord._gate.estimates.inputs import Input
 from killcord._gate.providers import api, table
-from killcord._gate.providers.api import Api
+from killcord._gate.providers.table import Route
+from killcord._gate.target import Headers, Target
 from killcord._gate.values import Json, count, dig, name, parse
 from killcord.protocol.budget_api import MAX_CALL_TOKENS
 from killcord.protocol.ids import fingerprint
 
+CALL_HEADER = "killcord-call"
+"""Tells a killcord proxy on the way that this call is already held."""
+
 _MAX_CHOICES = 1024
-_ABOUT_THE_CAP = re.compile(r"max_?(completion_?|output_?|new_?)?tokens|context (length|window|limit)", re.I)
+_ABOUT_THE_CAP = re.compile(
+    r"max_?(completion_?|output_?|new_?)?token|maximum tokens|max_gen_len|num_predict|context (length|window|limit)",
+    re.I,
+)
 _ABOUT_USAGE = re.compile(r"stream_options|include_usage")
 _CAP_TOO_LOW = re.compile(r"minimum|at least|too (small|low)|must be greater|thinking", re.I)
 _CAP_TOO_HIGH = re.compile(r"too (large|high|big)|at most|maximum|exceed|less than|<=|range", re.I)
@@ -21,15 +30,32 @@ _CAP_TOO_HIGH = re.compile(r"too (large|high|big)|at most|maximum|exceed|less th
 _refuse_usage_option: set[str] = set()
 
 
+class Edits(NamedTuple):
+    body: bytes | None
+    """None to send the caller's own."""
+    headers: dict[str, str | None]
+    """To set, or with None to remove. The names are in lower case."""
+    call_id: str | None = None
+
+
+Signer = Callable[[Target, Edits, bytes], dict[str, str]]
+"""Gives the headers that sign a request again, once it has these edits. The bytes are the caller's own body."""
+
+
 class ModelRequest:
-    def __init__(self, api: Api, host: str, path: str, data: bytes, body: Json, model: str | None) -> None:
-        self.api = api
+    def __init__(self, route: Route, target: Target, data: bytes, body: Json, model: str | None) -> None:
+        self.api = api = route.api
+        self.target = target
         self.model = model
-        self.provider = table.provider_at(host) or api.provider
-        self.fingerprint = fingerprint(path.encode() + data)
-        self._server = f"{host}{path} {model}"
-        self._body = body
-        found = Input.of(api, body, model)
+        self.provider = table.server_of(target) or route.provider.name
+        self.fingerprint = fingerprint(target.path.encode(errors="replace") + data)
+        self.streams = body.get("stream") is True
+        self.signer: Signer | None = None
+        self._server = f"{target.host}{target.path} {model}"
+        self._data, self._body = data, body
+        self._may_be_proxied = table.may_be_proxied(route, target)
+        proper = body.get(api.wrapper) if api.wrapper else body
+        found = Input.of(api, proper if isinstance(proper, dict) else {}, model)
         self.input_tokens = min(found.tokens, MAX_CALL_TOKENS)
         self._cache_write = found.cache_write
 
@@ -40,39 +66,66 @@ class ModelRequest:
 
         own = {field: cap for field in api.caps if (cap := count(dig(body, *field))) is not None}
         self._own_cap = max(own.values(), default=None)
-        self._spellings = [list(own)] if own else [[field] for field in self._cap_fields(path)]
-        self._capless = False
+        self._spellings = [list(own)] if own else [[field] for field in self._cap_fields()]
+        self._capless = self._frozen = False
         self.adds_usage = (
             api.usage_on_request
-            and body.get("stream") is True
+            and self.streams
             and not dig(body, "stream_options", "include_usage")
             and self._server not in _refuse_usage_option
         )
 
     @classmethod
-    def parse(cls, api: Api, host: str, path: str, data: bytes) -> "ModelRequest | None":
+    def parse(
+        cls, routes: Sequence[Route], target: Target, data: bytes, signer: Signer | None = None
+    ) -> "ModelRequest | None":
         """None if the body shows that this is some other service's request."""
-        body = parse(data)
-        if not isinstance(body, dict) or not any(key in body for key in api.needs):
-            return None
-        model = name(body.get("model")) or name(table.model_in(path))
-        # A stored prompt names its own model, and a server with one model needs no name.
-        if model or dig(body, "prompt", "id") or table.provider_at(host) or "/chat/completions" in path:
-            return cls(api, host, path, data, body, model)
+        try:
+            plain = bodies.decompressed(data, target.headers)
+        except bodies.Unreadable:
+            return cls._unread(routes[0], target, data)
+        is_form = target.headers.get("content-type", "").startswith("multipart/")
+        body = bodies.form_fields(plain) if is_form else parse(plain)
+        for route in routes:
+            request = cls._of(route, target, plain, body if isinstance(body, dict) else {})
+            if request:
+                request.signer, request._data = signer, data
+                if is_form or (not signer and target.headers.get("authorization", "").startswith("AWS4-")):
+                    request._freeze()
+                return request
         return None
 
-    def _cap_fields(self, path: str) -> list[api.Path]:
+    @classmethod
+    def _of(cls, route: Route, target: Target, data: bytes, body: Json) -> "ModelRequest | None":
+        api = route.api
+        if api.needs and not any(key in body for key in api.needs):
+            return None
+        model = name(api.model(body)) or name(table.model_in(target.path))
+        # A stored prompt names its own model, and a server with one model needs no name.
+        nameless = dig(body, "prompt", "id") or "/chat/completions" in target.path
+        if model or nameless or table.is_known(route, target):
+            return cls(route, target, data, body, model)
+        return None
+
+    @classmethod
+    def _unread(cls, route: Route, target: Target, data: bytes) -> "ModelRequest":
+        """The provider may be able to read it, so it is held at a guess: two tokens for each compressed byte."""
+        request = cls(route, target, data, {}, name(table.model_in(target.path)))
+        request.input_tokens = min(2 * len(data), MAX_CALL_TOKENS)
+        request._freeze()
+        return request
+
+    def _cap_fields(self) -> list[api.Path]:
         fields = list(self.api.caps)
         # OpenAI's newer models refuse `max_tokens`, and some compatible servers silently ignore anything else.
-        if ("max_tokens",) in fields and not (
-            models.is_openai(self.model) or "openai" in path or "azure" in self.provider
-        ):
+        azure = "/deployments/" in self.target.path or "azure" in self.provider
+        if fields[1:] == [("max_tokens",)] and not (models.is_openai(self.model) or azure):
             fields.reverse()
         return sorted(fields, key=lambda field: len(field) > 1 and field[0] not in self._body)
 
-    def freeze(self) -> None:
-        """Make no edit, as for a request whose body is signed."""
-        self._spellings, self.adds_usage = [], False
+    def _freeze(self) -> None:
+        """Make no edit, as for a request whose signature cannot be made again."""
+        self._spellings, self.adds_usage, self._frozen = [], False, True
 
     @property
     def can_cap(self) -> bool:
@@ -81,13 +134,15 @@ class ModelRequest:
     def worst_case(self) -> dict[str, Any]:
         """Fields of `Reserve`."""
         most = models.max_output_tokens(self.model) if self._own_cap is None else self._own_cap
+        if self.api.most_output:
+            most = min(self.api.most_output(self._body), MAX_CALL_TOKENS)
         return {
             "model": self.model,
             "provider": self.provider,
-            "service_tier": name(self._body.get("service_tier")),
+            "service_tier": name(self._body.get("service_tier") or dig(self._body, "serviceTier", "type")),
             "input_tokens": self.input_tokens,
             "cache_write": self._cache_write,
-            "max_output_tokens": most if self.api.makes_output else 0,
+            "max_output_tokens": most,
             "min_output_tokens": min(most, self.api.least_cap(self._body)) if self.can_cap else None,
             "choices": self.choices,
         }
@@ -95,8 +150,20 @@ class ModelRequest:
     def carries(self, cap: int | None) -> bool:
         return cap is not None and self.can_cap and not self._capless
 
-    def edited(self, cap: int | None) -> bytes | None:
-        """The body to send, or None to send the caller's own."""
+    def edits(self, cap: int | None, call_id: str | None) -> Edits:
+        body, given = self._edited(cap), self.target.headers
+        headers = {} if self._frozen else without_our_baggage(given)
+        if not self._frozen and (offered := given.get("accept-encoding")) and bodies.readable(offered) != offered:
+            headers["accept-encoding"] = bodies.readable(offered)
+        if body is not None:
+            headers |= {"content-length": str(len(body)), "content-encoding": None, "transfer-encoding": None}
+        if headers and self.signer:
+            headers |= self.signer(self.target, Edits(body, headers), self._data)
+        if call_id and self._may_be_proxied:
+            headers[CALL_HEADER] = call_id
+        return Edits(body, headers, call_id)
+
+    def _edited(self, cap: int | None) -> bytes | None:
         edits: dict[api.Path, object] = dict.fromkeys(self._spellings[0], cap) if self.carries(cap) else {}
         if self.adds_usage:
             edits["stream_options", "include_usage"] = True
@@ -126,3 +193,10 @@ class ModelRequest:
         else:
             del self._spellings[0]
         return True
+
+
+def without_our_baggage(headers: Headers) -> dict[str, str | None]:
+    """The edit, if one is needed, that keeps the run's id from a provider."""
+    members = headers.get("baggage", "").split(",")
+    kept = [member for member in members if not member.strip().startswith("killcord.")]
+    return {} if kept == members else {"baggage": ",".join(kept).strip() or None}

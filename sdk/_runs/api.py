@@ -13,9 +13,10 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 from killcord._client import sender
 from killcord._client.client import ask_status
 from killcord._client.mode import ASYNC, SYNC, Mode, run_sync
-from killcord._patches import install
-from killcord._runs import context, lifecycle
+from killcord._patches import FOR_GENERATORS, install
+from killcord._runs import context, frames, lifecycle
 from killcord._runs.decisions import decide
+from killcord._runs.propagation.responses import follow
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError
 from killcord.protocol.budget_api import Charge, Limits, RunStatus, Used
@@ -86,7 +87,7 @@ class Run:
     def remaining(self) -> Limits:
         """What is left under the tightest limit on this block. None where nothing limits it."""
         scope = self.scope
-        if scope.root.unreachable_at:
+        if scope.root.unguarded:
             return Limits(seconds=None if scope.ends_at == math.inf else max(0, scope.ends_at - time.monotonic()))
         status = self.status()
         left = [
@@ -127,16 +128,16 @@ class Run:
         """Each call of the function enters the block anew."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
-                "A generator runs after its call has returned. Put the block around the loop that reads it."
+                "A generator runs after its call has returned. Put `with killcord.run(...)` inside the generator."
             )
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with Run(self._plan, self._budget):
-                return function(*args, **kwargs)
+                return follow(function(*args, **kwargs))
 
         async def async_guarded(*args: Any, **kwargs: Any) -> Any:
             async with Run(self._plan, self._budget):
-                return await function(*args, **kwargs)
+                return follow(await function(*args, **kwargs))
 
         return cast(F, wraps(function)(async_guarded if inspect.iscoroutinefunction(function) else guarded))
 
@@ -144,12 +145,14 @@ class Run:
         if self._open:
             raise KillcordError("This block is already open. Call killcord.run or killcord.agent again for each entry.")
         install()
+        if (owner := frames.owner()) and frames.is_generator(owner):
+            install(FOR_GENERATORS)
         block = self._block = self._plan(self._limits)
         if self._on_soft_limit:
             block.scope.soft_limit = self._soft_limit
             block.scope.on_soft_limit = partial(self._on_soft_limit, self)
         with ExitStack() as inside:
-            inside.enter_context(block.entered())
+            inside.enter_context(block.entered(owner))
             await block.open(mode)
             self._inside, self._pid, self._open = inside.pop_all(), os.getpid(), True
         return self
@@ -160,7 +163,7 @@ class Run:
         with self._inside:
             # A forked child that leaves the block does not end it for its parent.
             if self._pid == os.getpid():
-                await self._block.close(mode, error)
+                await self._block.leave(mode, error)
             self._block.raise_kill(error)
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,8 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from killcord._client import client
 from killcord._client.client import TICKET_VARIABLE
+from killcord._runs import entries
 from killcord._runs.scope import Scope
 from killcord.errors import KillcordError
+from killcord.protocol import run_tokens
 from killcord.protocol.budget_api import AgentPath, Name
 
 RUN_ID = "killcord.run.id"
@@ -38,7 +40,6 @@ class Guard:
 
 
 _UNMARKED = Mark()
-active: ContextVar[Scope | None] = ContextVar("killcord.scope", default=None)
 mark: ContextVar[Mark] = ContextVar("killcord.mark", default=_UNMARKED)
 guard: ContextVar[Guard | None] = ContextVar("killcord.guard", default=None)
 
@@ -52,14 +53,17 @@ class Ticket(BaseModel):
     agents: Annotated[AgentPath, Field(default_factory=list)]
     url: str | None = None
     fail_open: bool = False
+    token: str | None = Field(default=None, repr=False)
+    """For this run alone. It is used by a process that was not given KILLCORD_TOKEN."""
 
     @classmethod
     def of(cls, scope: Scope) -> "Ticket":
-        return cls(run_id=scope.run_id, agents=list(scope.agents), url=scope.client.url, fail_open=scope.fail_open)
+        url, token = scope.client.url, scope.client.token and run_tokens.for_run(scope.client.token, scope.run_id)
+        return cls(run_id=scope.run_id, agents=list(scope.agents), url=url, fail_open=scope.fail_open, token=token)
 
     def scope(self, *, halts: bool = True) -> Scope:
         return Scope(
-            client.current(self.url),
+            client.current(self.url, self.token),
             self.run_id,
             tuple(self.agents),
             fail_open=self.fail_open or fails_open(),
@@ -86,7 +90,7 @@ _process_scope = _from_environment()
 
 def current() -> Scope | None:
     """The innermost open block, else the run of the request being served, else the run that started this process."""
-    return active.get() or from_baggage(otel.get_current()) or _process_scope
+    return entries.innermost() or from_baggage(otel.get_current()) or _process_scope
 
 
 def require(what: str) -> Scope:
@@ -106,19 +110,10 @@ def marked(*, stage: str | None = None, rework: bool = False) -> Iterator[None]:
         mark.reset(token)
 
 
-@contextmanager
-def entered(scope: Scope | None, spans: otel.Context | None = None) -> Iterator[None]:
+def entered(scope: Scope | None, spans: otel.Context | None = None) -> AbstractContextManager[None]:
     """Make `scope` current, with `spans` as the OpenTelemetry context, and name its run in the baggage."""
     spans = otel.get_current() if spans is None else spans
-    token = active.set(scope)
-    attached = otel.attach(with_baggage(scope, spans) if scope else without_baggage(spans))
-    try:
-        yield
-    finally:
-        # A generator may be finished from another context than it began in, where there is nothing to undo.
-        with suppress(ValueError):
-            active.reset(token)
-            otel.detach(attached)
+    return entries.entered(scope, with_baggage(scope, spans) if scope else without_baggage(spans))
 
 
 def open_guard() -> Guard | None:

@@ -3,15 +3,13 @@
 import time
 from contextlib import suppress
 
+from killcord._client import sender
 from killcord._client.client import Ask, ask_status
-from killcord._client.mode import Mode
+from killcord._client.mode import SYNC, Mode, run_sync
 from killcord._client.threads import log
 from killcord._runs.scope import Scope
 from killcord.errors import Conflict, KillcordError, SidecarRefused, SidecarUnavailable
-from killcord.protocol.budget_api import ApiRequest, Decision, OpenRun, RunStatus
-
-_QUIET_SECONDS = 2.0
-"""How long a fail-open run waits before it tries a missing sidecar again."""
+from killcord.protocol.budget_api import ApiRequest, Bypass, Decision, OpenRun, RunStatus
 
 
 async def decide(mode: Mode, scope: Scope, path: str, request: ApiRequest | None) -> Decision | None:
@@ -19,45 +17,61 @@ async def decide(mode: Mode, scope: Scope, path: str, request: ApiRequest | None
 
     Scopes that the sidecar has not heard of are opened first. With no request, that is all.
     """
-    root = scope.root
-    missing = root.unreachable_at is not None
-    if root.unreachable_at is not None and time.monotonic() - root.unreachable_at < _QUIET_SECONDS:
+    root, outage = scope.root, scope.client.outage
+    if scope.fail_open and outage.goes_on():
+        _go_unguarded(root, "The sidecar has not answered since an earlier request.")
         return None
     try:
-        decision = await _open(mode, scope, missing)
+        decision = await _open(mode, scope)
         if request and not (decision and decision.kill):
-            decision = await _ask(mode, scope, path, request, missing)
+            decision = await _ask(mode, scope, path, request)
     except SidecarUnavailable as error:
         if scope.stopped():
             return None
         if not scope.fail_open:
             raise
-        if not missing:
-            log.warning("Run %s goes on with no limit but its deadline. %s", scope.run_id, error)
-        root.unreachable_at = time.monotonic()
+        outage.begin()
+        _go_unguarded(root, str(error))
         return None
-    root.unreachable_at = None
+    root.unguarded = False
     return decision
 
 
-async def _open(mode: Mode, scope: Scope, hurried: bool) -> Decision | None:
+def _go_unguarded(root: Scope, why: str) -> None:
+    if not root.unguarded:
+        log.warning("Run %s goes on with no limit but its deadline. %s", root.run_id, why)
+    root.unguarded = True
+
+
+def report_bypass(scope: Scope, where: str, *, call: bool) -> None:
+    """Raises if the run is killed. Before a whole new `call`, the spans of the earlier ones are counted first."""
+    scope.check()
+    if call or where not in scope.root.bypassed:
+        scope.root.bypassed.add(where)
+        if not scope.root.unguarded:
+            with suppress(KillcordError):
+                run_sync(sender.to(scope.client).flush(SYNC, scope.run_id))
+        request = Bypass(run_id=scope.run_id, agents=list(scope.agents), where=where[:256] or "?", call=call)
+        run_sync(decide(SYNC, scope, "/v1/bypasses", request))
+        scope.check()
+
+
+async def _open(mode: Mode, scope: Scope) -> Decision | None:
     decision = None
     if scope.parent and scope.parent.run_id == scope.run_id:
-        decision = await _open(mode, scope.parent, hurried)
+        decision = await _open(mode, scope.parent)
     if opening := scope.unopened:
-        decision = await _ask(
-            mode, scope, "/v1/runs" if isinstance(opening, OpenRun) else "/v1/agents", opening, hurried
-        )
+        decision = await _ask(mode, scope, "/v1/runs" if isinstance(opening, OpenRun) else "/v1/agents", opening)
         scope.unopened = None
         if not decision.kill:
             scope.set_deadline(decision.remaining.seconds)
     return decision
 
 
-async def _ask(mode: Mode, scope: Scope, path: str, request: ApiRequest, hurried: bool) -> Decision:
+async def _ask(mode: Mode, scope: Scope, path: str, request: ApiRequest) -> Decision:
     # A scope that is being opened must reach the sidecar even if its limit is no time at all.
     deadline = max(scope.ends_at, time.monotonic() + 1) if scope.unopened else scope.ends_at
-    ask = Ask(path, request, Decision, 0 if hurried else None, deadline=deadline)
+    ask = Ask(path, request, Decision, deadline=deadline)
     try:
         decision: Decision = await scope.client.ask(mode, ask)
     except SidecarRefused as refusal:
@@ -68,6 +82,8 @@ async def _ask(mode: Mode, scope: Scope, path: str, request: ApiRequest, hurried
         # The caller's run lives on another sidecar, or was never opened. Here the policy's limits hold for it.
         await scope.client.ask(mode, Ask("/v1/runs", OpenRun(id=scope.run_id, name=scope.run_id), Decision))
         decision = await scope.client.ask(mode, ask)
+    if decision.warning:
+        log.warning("%s", decision.warning)
     if decision.decision == "kill":
         if not decision.kill:
             raise SidecarUnavailable(f"{scope.client.url} refused without a reason, as no killcord sidecar would.")

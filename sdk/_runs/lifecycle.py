@@ -5,7 +5,8 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import FrameType
 
 from opentelemetry import trace
 
@@ -13,10 +14,10 @@ from killcord._client import client, kill_listener, sender
 from killcord._client.client import Ask
 from killcord._client.mode import Mode
 from killcord._client.threads import log
-from killcord._runs import context, tracing
+from killcord._runs import context, entries, tracing
 from killcord._runs.decisions import decide
 from killcord._runs.scope import Scope
-from killcord.errors import BudgetExceeded, Conflict, Halt, KillcordError
+from killcord.errors import BudgetExceeded, Conflict, Halt, KillcordError, SidecarUnavailable
 from killcord.protocol.budget_api import Decision, EndAgent, EndRun, Limits, OpenAgent, OpenRun
 from killcord.protocol.ids import new_id
 from killcord.protocol.redaction import error_text
@@ -38,7 +39,7 @@ class Block:
         self.scope.unopened = self.opening
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, owner: FrameType | None) -> Iterator[None]:
         scope = self.scope
         if scope.parent:
             scope.parent.check()
@@ -46,10 +47,10 @@ class Block:
         attributes = {"gen_ai.operation.name": self.operation, **self.attributes}
         with context.entered(scope):
             self.span = tracing.tracer().start_span(f"{self.operation} {name}", attributes=attributes)
+        with entries.entered_by(owner, scope, context.with_baggage(scope, trace.set_span_in_context(self.span))):
             kill_listener.of(scope.client).watch(scope, scope)
             try:
-                with context.entered(scope, trace.set_span_in_context(self.span)):
-                    yield
+                yield
             finally:
                 kill_listener.of(scope.client).unwatch(scope)
 
@@ -74,9 +75,17 @@ class Block:
             await self.close(mode, None)
             self.scope.check()
 
-    async def close(self, mode: Mode, error: BaseException | None) -> None:
-        """Tell the sidecar, which may answer with a kill that this process has not heard of."""
+    async def leave(self, mode: Mode, error: BaseException | None) -> None:
+        """A block that has handed out a streamed response ends when that does."""
+        if self.scope.unread and error is None and not self.scope.stopped():
+            self.scope.when_read = self.close
+        else:
+            await self.close(mode, error)
+
+    async def close(self, mode: Mode | None, error: BaseException | None) -> None:
+        """Tell the sidecar, which may answer with a kill that this process has not heard of. With no mode, later."""
         scope = self.scope
+        scope.ended = True
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
         killed = scope.error()
@@ -86,8 +95,11 @@ class Block:
                 setattr(error, _CULPRIT, scope.agents[-1])
         if scope.unopened or not (ending := self._ending(error)):
             return
-        # Nobody is kept waiting for a sidecar that is already known to be missing, or by a block that is cut short.
-        hurried = killed or scope.root.unreachable_at or not isinstance(error, Exception | None)
+        if mode is None or (scope.fail_open and scope.client.outage.goes_on()):
+            sender.to(scope.client).send_later(*ending)
+            return
+        # Nobody is kept waiting for the sidecar by a block that is cut short.
+        hurried = killed or not isinstance(error, Exception | None)
         patience = 0 if hurried or isinstance(error, KillcordError) else None
         sidecar, decision = sender.to(scope.client), None
         try:
@@ -95,11 +107,15 @@ class Block:
                 await sidecar.flush(mode, scope.run_id, patience)
             decision = await scope.client.ask(mode, Ask(*ending, Decision, patience))
         except KillcordError as trouble:
+            if scope.fail_open and isinstance(trouble, SidecarUnavailable):
+                scope.client.outage.begin()
             log.warning("The end of a block of run %s is not recorded yet. %s", scope.run_id, trouble)
             return
         finally:
             if not decision:
                 sidecar.send_later(*ending)
+        if decision.warning:
+            log.warning("%s", decision.warning)
         if decision.kill:
             # The sidecar's account of a deadline says more than the one made here.
             if scope.kill and scope.kill.agent == decision.kill.agent:
@@ -152,6 +168,7 @@ def run(
     tags: dict[str, str],
     fail_open: bool | None,
 ) -> Block:
+    outer = _enclosing(outer)
     service, version = tracing.service()
     opening = OpenRun(
         id=new_id() if run_id is None else run_id,
@@ -177,6 +194,14 @@ def run(
         fail_open=fail_open,
     )
     return Block(scope, opening, "invoke_workflow", {"gen_ai.workflow.name": name})
+
+
+def _enclosing(outer: Scope | None) -> Scope | None:
+    """A worker may outlive the run that first started it. An ended run encloses nothing new."""
+    while outer and outer.root.ended:
+        outer = outer.root.parent
+    # Only the sidecar knows whether another process's run has ended. While it has not, its deadline comes as a kill.
+    return replace(outer, deadline=math.inf) if outer and outer.inherited and not outer.kill else outer
 
 
 def agent(outer: Scope, name: str, limits: Limits) -> Block:

@@ -5,11 +5,12 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from killcord._client.client import Client
+from killcord._client.mode import Mode
 from killcord.errors import BudgetExceeded, Halt, unretryable
 from killcord.protocol.budget_api import Kill, OpenAgent, OpenRun, Reason, RunStatus
 
@@ -42,7 +43,15 @@ class Scope:
     kill: Kill | None = None
     unopened: OpenRun | OpenAgent | None = None
     """The request that opens this scope, until the sidecar has accepted it."""
-    unreachable_at: float | None = None
+    unguarded: bool = False
+    """It fails open, and its last request found no sidecar."""
+    ended: bool = False
+    unread: set[object] = field(default_factory=set)
+    """The generators that were handed out from inside it, and are not finished."""
+    when_read: Callable[[Mode | None, BaseException | None], Awaitable[None]] | None = None
+    """Ends a block that was left before they were."""
+    bypassed: set[str] = field(default_factory=set)
+    """What it has reached around the gate."""
     soft_limit: float = math.inf
     on_soft_limit: Callable[[], object] | None = None
     failed_requests: dict[str, None] = field(default_factory=dict)
@@ -89,7 +98,7 @@ class Scope:
         for agent in agents:
             if agent.kill:
                 self.latch(agent.kill)
-        if not (self.kill or self.unopened):
+        if status.state == "running" and not (self.kill or self.unopened):
             left = [status.remaining.seconds, *(agent.remaining.seconds for agent in agents)]
             self.set_deadline(min((seconds for seconds in left if seconds is not None), default=None))
 

@@ -100,6 +100,8 @@ class Decision(ApiReply):
     """Of a reservation: set when less than `max_output_tokens` was held. The request must carry this cap."""
     usd: float | None = None
     """Of a settlement: what the call cost."""
+    warning: str | None = None
+    """For the caller's log. It is given once for each run."""
 
 
 class OpenRun(ApiRequest):
@@ -182,6 +184,42 @@ class Reserve(ApiRequest):
     span_id: SpanId | None = None
     parent_span_id: SpanId | None = None
     """The span that was current when the call began."""
+
+
+class Opening(ApiRequest):
+    """Describes a run that is opened by its first call, and that nobody is going to end."""
+
+    name: Name | None = None
+    service: Name | None = None
+    version: Name | None = None
+    tags: Annotated[dict[Name, Name], Field(max_length=32)] = Field(default_factory=dict)
+    resumable: bool = True
+    ends: Literal["when_quiet", "with_call"] = "when_quiet"
+
+
+class OpenAndReserve(Reserve):
+    """POST /v1/calls → Decision. Holds a call's worst case. With `opens`, the run need not be open yet."""
+
+    opens: Opening | None = None
+
+
+class PassCall(ApiRequest):
+    """POST /v1/calls/pass → Decision. A proxy asks whether a call is held already. If it is not, the reply is 404."""
+
+    id: Name
+    provider: Name | None = None
+    """Where the proxy sends it, which its caller may not know."""
+
+
+class Bypass(ApiRequest):
+    """POST /v1/bypasses → Decision. Marks a run that reaches a provider around the gate."""
+
+    run_id: Name
+    agents: AgentPath = Field(default_factory=list)
+    where: Name
+    """The provider's host, or the program that calls it."""
+    call: bool = False
+    """A new call is about to leave. If a limit has nothing left, that is a kill."""
 
 
 class TokenUsage(ApiRequest):
@@ -301,4 +339,8 @@ class RunStatus(ApiReply):
     estimated_calls: int
     unpriced_calls: int
     """Steps charged at the fallback price."""
+    unguarded_calls: int = 0
+    """Steps of a guarded run that went around the gate, and were counted afterwards from spans."""
+    bypassed: list[str] = Field(default_factory=list)
+    """Where a guarded run went around the gate. If there is any, its limits are not hard."""
     agents: dict[str, AgentStatus]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CollectorRegistry, Histogram
 
 from killcord.budgets.ledger import holds
@@ -21,6 +21,9 @@ from killcord.sidecar.api.redacting import redacted
 from killcord.storage.database import SECOND, Database, Tx
 
 R = TypeVar("R", bound=budget_api.ApiRequest)
+
+CONFINED = "killcord.confined"
+"""Marks a request that bears one run's token, and may learn no other run's id."""
 
 _WAIT_SECONDS = 1
 _POLL_SECONDS = 25
@@ -45,7 +48,9 @@ class Decisions:
             "/v1/runs/end": (budget_api.EndRun, lambda end: self._decide(ledger.end_run, redacted(end, drop_content))),
             "/v1/agents": (budget_api.OpenAgent, partial(self._decide, ledger.open_agent)),
             "/v1/agents/end": (budget_api.EndAgent, partial(self._decide, ledger.end_agent)),
-            "/v1/calls": (budget_api.Reserve, self._reserve),
+            "/v1/calls": (budget_api.OpenAndReserve, self._reserve),
+            "/v1/calls/pass": (budget_api.PassCall, partial(self._decide, ledger.pass_call)),
+            "/v1/bypasses": (budget_api.Bypass, partial(self._decide, ledger.bypass)),
             "/v1/calls/settle": (budget_api.Settle, partial(self._decide, ledger.settle)),
             "/v1/charges": (budget_api.Charge, partial(self._decide, ledger.charge)),
         }
@@ -92,8 +97,11 @@ class Decisions:
             await self._db.run(lambda tx: holds.renew(tx, request.ids, round(request.lease_seconds * SECOND)))
 
         @router.get("/v1/kills")
-        async def kills(after: Annotated[str, Query(max_length=34)] = "") -> budget_api.Changes:
-            return await self._kills.changes(after, _POLL_SECONDS)
+        async def kills(request: Request, after: Annotated[str, Query(max_length=34)] = "") -> budget_api.Changes:
+            changes = await self._kills.changes(after, _POLL_SECONDS)
+            if changes.runs and request.scope.get(CONFINED):
+                changes.runs, changes.missed = [], True
+            return changes
 
         return router
 

@@ -31,7 +31,7 @@ class FastPath:
         except ValidationError:
             request = None
         if request is None:
-            return await self._app(scope, _again(first, receive), send)
+            return await self._app(scope, again(first, receive), send)
         try:
             response = problems.as_json(await decide(request))
         except problems.EXPECTED as error:
@@ -39,7 +39,7 @@ class FastPath:
         return await response(scope, receive, send)
 
 
-def _again(first: Message, receive: Receive) -> Receive:
+def again(first: Message, receive: Receive) -> Receive:
     unread = [first]
 
     async def replay() -> Message:

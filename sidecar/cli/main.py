@@ -13,6 +13,7 @@ from killcord.sidecar.cli.commands import (
     demo,
     imports,
     policy,
+    proxy,
     recovery,
     replay,
     review,
@@ -27,6 +28,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (demo.demo, serve.serve, console.console, control.kill, control.top_up, review.review, replay.replay):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(proxy.proxy)
 app.command("import")(imports.import_files)
 app.command()(sql.sql)
 for group in (runs, recovery, policy):

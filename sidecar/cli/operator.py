@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from killcord.protocol.hosts import is_loopback
 from killcord.sidecar.terminal import CommandError
 from killcord.storage.folder import is_served, read_address, read_operator_token
 
@@ -32,7 +33,7 @@ class Operator:
             raise CommandError(f"{self.url!r} is not a sidecar's address. Write it like http://127.0.0.1:4318.")
         self.name = _user_name()
         # The folder's token is for this machine's sidecar, and goes to no other host.
-        is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1") or self.url == local
+        is_local = is_loopback(urlsplit(self.url).hostname or "") or self.url == local
         token = os.environ.get("KILLCORD_OPERATOR_TOKEN") or (read_operator_token(data) if is_local else None)
         # An agent's token is enough to read a run or to import, and the sidecar says when it is not.
         self.token = token or os.environ.get("KILLCORD_TOKEN", "").strip()

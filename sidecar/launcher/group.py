@@ -13,7 +13,9 @@ _TICK = 0.01
 _STDIN = 0
 
 
-def supervise(command: list[str], environment: dict[str, str], killed: Callable[[], bool], grace: float) -> int:
+def supervise(
+    command: list[str], environment: dict[str, str], killed: Callable[[], bool], grace: Callable[[], float]
+) -> int:
     """The exit status as a shell reports it: 128 plus the signal that ended it, 127 if not found, 126 if not run."""
     with ExitStack() as restore:
         # From before the child exists, or a signal sent as it starts would end this process and leave it unguarded.
@@ -34,7 +36,7 @@ def supervise(command: list[str], environment: dict[str, str], killed: Callable[
                 _wait(child)
         finally:
             if child.returncode is None or killed():
-                _stop(child, grace)
+                _stop(child, grace())
             _pass_terminal(child.pid, os.getpgrp())
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 

@@ -1,26 +1,31 @@
 """One program, run inside a run's block."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import quote
 
 from pydantic import ValidationError
 
-from killcord._runs import api, context
+from killcord._client.client import ask_status
+from killcord._runs import api
 from killcord._runs.scope import Scope
 from killcord.budgets.policy.dimensions import DIMENSIONS
 from killcord.errors import BudgetExceeded, KillcordError
 from killcord.protocol.budget_api import RunStatus, Used
+from killcord.sidecar.launcher import coding_agents, environment, proxies
+from killcord.sidecar.launcher.base_urls import BaseUrls
 from killcord.sidecar.launcher.group import supervise
 from killcord.sidecar.launcher.on_demand import sidecar_for
+from killcord.sidecar.listening import listen
 from killcord.sidecar.terminal import CommandError, warn
 
 KILLED = 124
-_BATCH_DELAY_MS = "50"
 
 
 @dataclass
@@ -56,8 +61,7 @@ def _guard(run: api.Run, job: Job) -> int:
     status = KILLED
     try:
         with suppress(CommandFailed), run:
-            scope = run.scope
-            status = supervise(job.command, _environment(scope), lambda: bool(scope.stopped()), job.grace)
+            status = _supervise(job, run.scope)
             if status:
                 raise CommandFailed(f"{Path(job.command[0]).name} exited with status {status}")
     except BudgetExceeded as kill:
@@ -70,26 +74,24 @@ def _guard(run: api.Run, job: Job) -> int:
     return status
 
 
-def _environment(scope: Scope) -> dict[str, str]:
-    """Points any OpenTelemetry SDK at the sidecar. The run itself is added to the environment of every child."""
-    # Another backend's headers hold its key, and a disabled or sampling SDK would hide calls.
-    replaced = ("OTEL_EXPORTER_OTLP_", "OTEL_SDK_DISABLED", "OTEL_TRACES_SAMPLER")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(replaced)}
-    if token := scope.client.token:
-        environment["OTEL_EXPORTER_OTLP_HEADERS"] = f"authorization={quote(f'Bearer {token}', safe='')}"
-    if traceparent := context.headers().get("traceparent"):
-        environment["TRACEPARENT"] = traceparent
-    # The program is an agent, and must not be able to lift its own kill.
-    environment.pop("KILLCORD_OPERATOR_TOKEN", None)
-    return environment | {
-        "KILLCORD_RUN_ID": scope.run_id,
-        "OTEL_EXPORTER_OTLP_ENDPOINT": scope.client.url,
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-        "OTEL_TRACES_EXPORTER": "otlp",
-        "OTEL_TRACES_SAMPLER": "always_on",
-        "OTEL_BSP_SCHEDULE_DELAY": _BATCH_DELAY_MS,
-        "OTEL_BLRP_SCHEDULE_DELAY": _BATCH_DELAY_MS,
-    }
+def _supervise(job: Job, scope: Scope) -> int:
+    secret, (listener, address) = secrets.token_urlsafe(18), listen("127.0.0.1", 0)
+    urls, variables = BaseUrls(f"{address}/{secret}"), environment.for_telemetry(scope)
+    urls.upstreams["codex"] = coding_agents.default_for_codex(variables)
+    added = environment.point_at_proxy(variables, urls)
+    with TemporaryDirectory(prefix="killcord-") as folder:
+        command = coding_agents.prepare(job.command, variables, urls, Path(folder), scope)
+        variables |= environment.describe_proxy(urls, added)
+        with proxies.beside_command(listener, secret, scope, urls.upstreams):
+            return supervise(command, variables, lambda: bool(scope.stopped()), partial(_grace, job, scope))
+
+
+def _grace(job: Job, scope: Scope) -> float:
+    """None for a program that could go on calling its provider meanwhile."""
+    with suppress(KillcordError):
+        if scope.client.send(ask_status(scope.run_id, patience=0)).bypassed:
+            return 0
+    return job.grace
 
 
 def _summarise(status: RunStatus) -> None:
@@ -100,10 +102,13 @@ def _summarise(status: RunStatus) -> None:
         "reported no usage": status.unreported_calls,
         "were charged an estimate": status.estimated_calls,
         "were charged the fallback price": status.unpriced_calls,
+        "were counted only afterwards": status.unguarded_calls,
     }
     for doubt, calls in doubts.items():
         if calls:
             _say(f"  {calls} of the steps {doubt}.")
+    if status.bypassed:
+        _say(f"  It went around the gate, to {', '.join(status.bypassed)}, so it may have used more.")
 
 
 def _spend(used: Used) -> str:

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from killcord.testing.plugin import provider, shared_sidecar, sidecar  # noqa: F401
-from tests.sdk.clients import WAYS, Asker
+from tests.sdk.clients import OTHER_WAYS, WAYS, Asker
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def client(provider, sidecar):  # noqa: F811
         yield made
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=[*WAYS, *OTHER_WAYS])
 def ask(request, provider, sidecar):  # noqa: F811
     with closing(Asker(request.param)) as asker:
         yield asker

@@ -155,9 +155,9 @@ def test_trio_is_guarded_and_interrupted(provider, sidecar):
 def test_a_forked_child_shares_the_budget_and_neither_ends_the_run_nor_settles_its_parents_call(provider, sidecar):
     child = start_python("""
         import os, sys, killcord, openai
-        from killcord._gate.adapters import httpx_streams
+        from killcord._gate.adapters import streams
 
-        httpx_streams.IDLE_SECONDS = 3600
+        streams.IDLE_SECONDS = 3600
 
         def ask(**options):
             return openai.OpenAI().responses.create(model="gpt-4o", input="Hello", **options)

@@ -1,1 +1,1 @@
-"""The gate's hooks, one file per HTTP library."""
+"""The ways into the gate from inside a Python process: a file for each HTTP library, and what they share."""

@@ -1,16 +1,28 @@
-"""Hooks the gate into the transports of httpx2 and httpx, below every client, retry and fallback."""
+"""httpx2 and httpx. The gate is in their transports, below every client, retry and fallback."""
 
-from collections.abc import Callable
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 from killcord._client.mode import ASYNC, SYNC, Mode, run_sync
-from killcord._gate.adapters import httpx_baggage, httpx_streams
-from killcord._gate.exchange import Exchange
+from killcord._gate.adapters.outgoing import Outgoing
+from killcord._gate.adapters.streams import Stream
 from killcord._gate.providers import table
-from killcord._gate.requests import ModelRequest
+from killcord._gate.requests import Edits, without_our_baggage
+from killcord._gate.target import Headers, Target, headers_of, split
 from killcord._runs import context
 from killcord._runs.scope import Scope
+
+_NEVER_SENT = (
+    "ConnectError",
+    "ConnectTimeout",
+    "PoolTimeout",
+    "ProxyError",
+    "UnsupportedProtocol",
+    "LocalProtocolError",
+)
 
 
 def send(http: Any, original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -26,27 +38,90 @@ async def asend(http: Any, original: Callable[..., Any], _: Any, args: tuple[Any
 
 
 async def _guard(mode: Mode, scope: Scope, http: Any, original: Callable[[Any], Any], request: Any) -> Any:
-    url, covering, model = request.url, context.open_guard(), None
-    if request.method == "POST" and not covering and (api := table.api_at(url.path)):
-        model = ModelRequest.parse(api, url.host, url.path, request.read() if mode is SYNC else await request.aread())
-    if not model:
-        if not (covering or table.provider_at(url.host)):
-            return await mode.result(original(httpx_baggage.passed_on(http, request)))
-        with context.guarded(covering.call_id if covering else None):
-            return await mode.result(original(httpx_baggage.stripped(http, request)))
-    exchange = Exchange(mode, scope, http, request, model)
-    while True:
-        outgoing = httpx_baggage.stripped(http, request, await exchange.reserve())
-        with exchange.sending():
-            response = await mode.result(original(outgoing))
-            if httpx_streams.is_stream(response):
-                return httpx_streams.relay(exchange, response)
-            try:
-                raw = b"".join(response.stream if mode is SYNC else [chunk async for chunk in response.stream])
-            finally:
-                await mode.result(response.stream.close() if mode is SYNC else response.stream.aclose())
-        if reply := await exchange.receive(response, raw):
-            return reply
+    outgoing = Outgoing(scope, request.method, str(request.url), request.headers.multi_items())
+    if not (outgoing.routes and (model := outgoing.model(request.read() if mode is SYNC else await request.aread()))):
+        edits = _passed_on(outgoing.target) if outgoing.is_the_apps_own else outgoing.unguarded()
+        with outgoing.passing():
+            return await mode.result(original(_edited(http, request, edits)))
+
+    async def send(edits: Edits) -> _Response:
+        return _Response(mode, await mode.result(original(_edited(http, request, edits))))
+
+    def never_sent(error: BaseException) -> bool:
+        return isinstance(error, tuple(getattr(http, name) for name in _NEVER_SENT))
+
+    response, body = await outgoing.guard(mode, model, send, never_sent)
+    real = response.real
+    if isinstance(body, bytes):
+        real.stream = http.ByteStream(body)
+        return real
+    headers = [(name, value) for name, value in real.headers.raw if name.decode().lower() not in body.outdated]
+    stream = _stream_type(http, mode)(Stream.of(body))
+    return http.Response(real.status_code, headers=headers, stream=stream, extensions=real.extensions)
+
+
+def _edited(http: Any, request: Any, edits: Edits) -> Any:
+    """The caller keeps its own request, which a layer above may send again."""
+    if edits.body is None and not edits.headers:
+        return request
+    headers = request.headers.copy()
+    for name, value in edits.headers.items():
+        headers.pop(name, None)
+        if value is not None:
+            headers[name] = value
+    content = {"stream": request.stream} if edits.body is None else {"content": edits.body}
+    return http.Request(request.method, request.url, headers=headers, extensions=request.extensions, **content)
+
+
+def _passed_on(target: Target) -> Edits:
+    """Puts the run in the baggage, if KILLCORD_PROPAGATE_TO names the host."""
+    named = {host.strip().lower() for host in os.environ.get("KILLCORD_PROPAGATE_TO", "").split(",")}
+    if not (target.host and named & {target.host, f"{target.host}:{target.port}"}):
+        return Edits(None, {})
+    others = ({**target.headers} | without_our_baggage(target.headers)).get("baggage")
+    ours = [member for member in context.headers().get("baggage", "").split(",") if member.startswith("killcord.")]
+    return Edits(None, {"baggage": ",".join([others, *ours] if others else ours)})
+
+
+class _Response:
+    def __init__(self, mode: Mode, real: Any) -> None:
+        self.real, self.status, self._mode = real, real.status_code, mode
+        self.headers: Headers = headers_of(real.headers.multi_items())
+        self._stream = real.stream
+        self._pieces: Any = iter(real.stream) if mode is SYNC else aiter(real.stream)
+
+    async def read(self) -> bytes:
+        while True:
+            piece: bytes | None = next(self._pieces, None) if self._mode is SYNC else await anext(self._pieces, None)
+            if piece != b"":
+                return piece or b""
+
+    async def close(self) -> None:
+        await self._mode.result(self._stream.close() if self._mode is SYNC else self._stream.aclose())
+
+
+class _Body:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        while piece := run_sync(self._stream.read()):
+            yield piece
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while piece := await self._stream.read():
+            yield piece
+
+    def close(self) -> None:
+        run_sync(self._stream.close())
+
+    async def aclose(self) -> None:
+        await self._stream.close()
+
+
+@cache
+def _stream_type(http: Any, mode: Mode) -> type:
+    return type("Stream", (_Body, http.SyncByteStream if mode is SYNC else http.AsyncByteStream), {})
 
 
 def choose_transport(http: Any, original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -55,7 +130,9 @@ def choose_transport(http: Any, original: Callable[..., Any], _: Any, args: tupl
     One that wraps a stock transport, as a retrying one does, is left alone, so that each of its attempts is guarded.
     """
     transport, stock = original(*args, **kwargs), (http.HTTPTransport, http.AsyncHTTPTransport)
-    if isinstance(transport, stock) or not context.current() or not table.api_at((args or [kwargs["url"]])[0].path):
+    if isinstance(transport, stock) or not context.current():
+        return transport
+    if not table.routes_at(split(str((args or [kwargs["url"]])[0]))[2]):
         return transport
     if any(isinstance(part, stock) for part in getattr(transport, "__dict__", {}).values()):
         return transport

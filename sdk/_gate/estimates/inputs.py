@@ -18,8 +18,10 @@ _SETTINGS = {"model", "stream", "stream_options", "metadata", "user", "temperatu
 _SETTINGS |= {"max_tokens", "max_completion_tokens", "max_output_tokens"}
 _STORED = ("conversation", "cachedContent", "cached_content", "mcp_servers", "web_search_options")
 _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
-_FILES = {"file", "input_file", "document", "input_audio", "item_reference", "container_upload"}
+_FILES = {"file", "input_file", "document", "input_audio", "item_reference", "container_upload", "audio", "video"}
 _MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
+_CONVERSE_MEDIA = {"image", "document", "video", "audio"}
+_BARE_IMAGES = {"images", "inputImage", "bytesBase64Encoded"}
 _OPAQUE = {"encrypted_content", "signature", "thoughtSignature", "thought_signature"}
 _STRUCTURE = {"role", "content", "type", "text", "parts", "messages", "contents", "input"}
 _CLIENT_TOOLS = {"function", "custom", "namespace"}
@@ -45,11 +47,11 @@ class Input:
     def of(cls, api: Api, body: Json, model: str | None) -> "Input":
         found = cls(model)
         found._walk({key: value for key, value in body.items() if key not in _SETTINGS})
-        tools = objects(body.get("tools"))
+        tools = objects(body.get("tools") or dig(body, "toolConfig", "tools"))
         unseen = sum(map(_runs_at_the_provider, tools)) + sum(body.get(key) is not None for key in _STORED)
         unseen += api.operation == "chat" and isinstance(body.get("prompt"), dict)
         found.other_tokens += unseen * UNSEEN_TOKENS + (api.tool_overhead if tools else 0)
-        if previous := body.get("previous_response_id"):
+        if previous := body.get("previous_response_id") or body.get("previous_interaction_id"):
             found.other_tokens += _contexts.get(str(previous), UNSEEN_TOKENS)
         return found
 
@@ -74,9 +76,11 @@ class Input:
                 for key, item in value.items():
                     if key in _OPAQUE and isinstance(item, str):
                         self.other_tokens += len(item) // 3
+                    elif key in _BARE_IMAGES and isinstance(item, list | str):
+                        self.other_tokens += image_tokens(self.model) * (len(item) if isinstance(item, list) else 1)
                     elif item is not None:
                         pending += (item,) if key in _STRUCTURE else (item, key)
-            if isinstance(value, dict) and (control := value.get("cache_control")):
+            if isinstance(value, dict) and (control := value.get("cache_control") or value.get("cachePoint")):
                 self.cache_write = "1h" if dig(control, "ttl") == "1h" else self.cache_write or "5m"
 
     def _media_tokens(self, part: Json) -> int | None:
@@ -86,6 +90,8 @@ class Input:
             media = next((part[key] for key in _MEDIA if key in part), None)
             mime = dig(media, "mimeType") or dig(media, "mime_type")
             kind = "image" if str(mime).startswith("image/") else "file" if isinstance(media, dict) else ""
+            if len(part) == 1 and (key := next(iter(part))) in _CONVERSE_MEDIA and dig(part, key, "source"):
+                kind, part = key, part[key]
         if kind in _IMAGES:
             return image_tokens(self.model)
         if kind not in _FILES or dig(part, "source", "type") in ("text", "content"):
@@ -98,4 +104,4 @@ class Input:
 def _runs_at_the_provider(tool: Json) -> bool:
     if "type" in tool:
         return str(tool["type"]) not in _CLIENT_TOOLS
-    return not tool.keys() & {"name", "functionDeclarations", "function_declarations"}
+    return not tool.keys() & {"name", "functionDeclarations", "function_declarations", "toolSpec", "cachePoint"}

@@ -1,6 +1,8 @@
 """Anthropic's Messages API."""
 
-from killcord._gate.providers.api import Api
+from dataclasses import replace
+
+from killcord._gate.providers.api import ANY_PREFIX, VERSIONED, Api, Provider, billable
 from killcord._gate.reading import Reading
 from killcord._gate.values import Json, count, dig, objects
 
@@ -41,15 +43,51 @@ def _above_thinking_budget(body: Json) -> int:
     return max(16, (count(dig(body, "thinking", "budget_tokens")) or 0) + 1)
 
 
-APIS = (
-    Api(
-        r"/messages|/anthropic/models/[^/]+:(?:rawPredict|streamRawPredict)",
-        ["messages"],
-        "anthropic",
-        "chat",
-        _read_messages,
-        caps=[("max_tokens",)],
-        least_cap=_above_thinking_budget,
-        tool_overhead=700,
+def _batched(body: Json, field: str) -> list[object]:
+    return [dig(request, "params", field) for request in objects(body.get("requests"))]
+
+
+def _model_of_batch(body: Json) -> str | None:
+    models = set(map(str, _batched(body, "model")))
+    return models.pop() if len(models) == 1 else None
+
+
+MESSAGES = Api(
+    r"/messages",
+    ["messages"],
+    "chat",
+    _read_messages,
+    caps=[("max_tokens",)],
+    least_cap=_above_thinking_budget,
+    tool_overhead=700,
+)
+
+PROVIDER = Provider(
+    "anthropic",
+    (
+        MESSAGES,
+        # Applications have such paths too, but only a model call must have `max_tokens`.
+        replace(MESSAGES, needs=["max_tokens"], anywhere=VERSIONED),
+        replace(
+            MESSAGES,
+            path=r"/anthropic/models/(?!count-tokens:)[^/]+:(?:rawPredict|streamRawPredict)",
+            anywhere=ANY_PREFIX,
+        ),
+        billable(
+            r"/messages/batches",
+            ["requests"],
+            "batch",
+            anywhere=VERSIONED,
+            most_output=lambda body: sum(count(cap) or 0 for cap in _batched(body, "max_tokens")),
+            model=_model_of_batch,
+        ),
+        billable(r"/v1/(?:sessions(?:/[^/]+/events)?|deployments(?:/[^/]+/run)?|dreams)", [], "run_agent"),
     ),
+    free=(
+        r"/(?:archive|cancel|pause|unpause|count_tokens|count-tokens:rawPredict)$"
+        r"|/v1/(?:agents|compliance|deployments/|environments|files|memory_stores|oauth|organizations|sessions/|skills"
+        r"|tunnels|user_profiles|vaults)"
+    ),
+    variables=("ANTHROPIC_BASE_URL",),
+    is_its_client=lambda headers: "anthropic-version" in headers,
 )

@@ -1,7 +1,10 @@
-"""OpenAI's chat, completions, Responses and embeddings APIs, which many other servers also speak."""
+"""OpenAI's APIs, which many other servers also speak."""
 
-from killcord._gate.providers.api import Api
+import re
+
+from killcord._gate.providers.api import ANY_PREFIX, VERSION, VERSIONED, Api, Provider, billable
 from killcord._gate.reading import Reading
+from killcord._gate.target import Headers
 from killcord._gate.values import Json, count, dig, name, objects
 
 _CLIENT_TOOL_CALLS = {
@@ -14,7 +17,7 @@ _CLIENT_TOOL_CALLS = {
 }
 
 
-def _read_chat(reading: Reading, reply: Json) -> None:
+def read_chat(reading: Reading, reply: Json) -> None:
     reading.identify(reply.get("model"), reply.get("id"), reply.get("service_tier"))
     for choice in objects(reply.get("choices")):
         message = choice.get("delta") or choice.get("message")
@@ -72,36 +75,82 @@ def _room_for_compaction(body: Json) -> int:
     return 20_000 if isinstance(items, list) and any(dig(i, "type") == "compaction_trigger" for i in items) else 16
 
 
-APIS = (
-    Api(
-        r"/chat/completions",
-        ["messages"],
-        "openai",
-        "chat",
-        _read_chat,
-        caps=[("max_completion_tokens",), ("max_tokens",)],
-        choices=[("n",)],
-        usage_on_request=True,
+def _image_tokens(body: Json) -> int:
+    """The older image models are not billed by the token."""
+    most = {"low": 500, "medium": 2_000}.get(str(body.get("quality")), 8_000)
+    return 0 if "dall-e" in str(body.get("model", "dall-e")) else most * min(count(body.get("n")) or 1, 10)
+
+
+def _is_its_client(headers: Headers) -> bool:
+    """Frameworks change its user agent. Other services' clients from the same generator keep their own."""
+    return "x-stainless-lang" in headers and not _OTHER_CLIENT.match(headers.get("user-agent", ""))
+
+
+_OTHER_CLIENT = re.compile(r"(?!\w*OpenAI|Agents)\w+/Python")
+_BASE = rf"(?:^|{VERSION}|/openai|/deployments/[^/]+)$"
+
+CHAT = Api(
+    r"/chat/completions",
+    ["messages"],
+    "chat",
+    read_chat,
+    ANY_PREFIX,
+    caps=[("max_completion_tokens",), ("max_tokens",)],
+    choices=[("n",)],
+    usage_on_request=True,
+)
+RESPONSES = Api(
+    r"/responses",
+    ["input", "prompt", "previous_response_id", "conversation", "instructions"],
+    "chat",
+    _read_responses,
+    _BASE,
+    caps=[("max_output_tokens",)],
+    least_cap=_room_for_compaction,
+)
+
+PROVIDER = Provider(
+    "openai",
+    (
+        CHAT,
+        RESPONSES,
+        Api(
+            r"/completions",
+            ["prompt"],
+            "text_completion",
+            read_chat,
+            _BASE,
+            caps=[("max_tokens",)],
+            choices=[("best_of",), ("n",)],
+            usage_on_request=True,
+        ),
+        Api(r"/responses/compact", ["input", "previous_response_id"], "chat", _read_responses, _BASE),
+        billable(r"/embeddings", ["input"], "embeddings", read_chat, _BASE),
+        billable(r"/decisions", ["questions"], "decide", anywhere=VERSIONED),
+        billable(
+            r"/images/(?:generations|edits|variations)",
+            ["prompt", "image"],
+            "generate_image",
+            anywhere=VERSIONED,
+            most_output=_image_tokens,
+        ),
+        billable(r"/audio/speech", ["input"], "generate_speech", anywhere=VERSIONED),
+        billable(r"/audio/(?:transcriptions|translations)", ["file"], "transcribe", anywhere=VERSIONED),
+        billable(r"/videos(?:/edits|/extensions|/[^/]+/remix)?", ["prompt"], "generate_video"),
+        billable(r"/batches", ["input_file_id"], "batch"),
+        billable(r"/threads(?:/[^/]+)?/runs", ["assistant_id"], "run_agent"),
+        billable(r"/threads/[^/]+/runs/[^/]+/submit_tool_outputs", [], "run_agent"),
+        billable(r"/agents/(?:sessions(?:/[^/]+/events)?|automations(?:/[^/]+/invocations)?)", [], "run_agent"),
+        billable(r"/(?:realtime/calls|live/sessions)(?:/[^/]+/(?:accept|fork))?", [], "realtime"),
+        billable(r"/(?:evals/[^/]+/runs|fine_tuning/(?:jobs|alpha/graders/run))", [], "job"),
+        billable(r"/(?:containers|vector_stores/[^/]+/search)", [], "hosted_tool"),
     ),
-    Api(
-        r"/completions",
-        ["prompt"],
-        "openai",
-        "text_completion",
-        _read_chat,
-        caps=[("max_tokens",)],
-        choices=[("best_of",), ("n",)],
-        usage_on_request=True,
+    free=(
+        r"/(?:cancel|pause|resume|hangup|refer|reject|input_tokens|moderations|content_provenance_checks|validate)$"
+        r"|/(?:agents|assistants|audio/voice|chat/completions/|chatkit|containers/|conversations|evals|files|threads"
+        r"|fine_tuning/checkpoints|organization|projects|realtime|skills|traces|uploads|vaults|vector_stores"
+        r"|videos/characters|webhook_endpoints)"
     ),
-    Api(
-        r"/responses",
-        ["input", "prompt", "previous_response_id", "conversation", "instructions"],
-        "openai",
-        "chat",
-        _read_responses,
-        caps=[("max_output_tokens",)],
-        least_cap=_room_for_compaction,
-    ),
-    Api(r"/responses/compact", ["input", "previous_response_id"], "openai", "chat", _read_responses),
-    Api(r"/embeddings", ["input"], "openai", "embeddings", _read_chat, makes_output=False),
+    variables=("OPENAI_BASE_URL", "OPENAI_API_BASE", "AZURE_OPENAI_ENDPOINT"),
+    is_its_client=_is_its_client,
 )

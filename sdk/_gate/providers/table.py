@@ -1,45 +1,91 @@
 """Which API a request is for, and whose it is."""
 
+import os
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
-from killcord._gate.providers import anthropic, gemini, openai
-from killcord._gate.providers.api import Api
+from killcord._gate.providers import anthropic, bedrock, cohere, gemini, ollama, openai
+from killcord._gate.providers.api import VERSION, Api, Provider, billable
+from killcord._gate.target import Target, split
+from killcord.protocol.hosts import provider_at
 
-APIS = (*openai.APIS, *anthropic.APIS, *gemini.APIS)
+PROVIDERS = (
+    openai.PROVIDER,
+    anthropic.PROVIDER,
+    gemini.PROVIDER,
+    cohere.PROVIDER,
+    bedrock.PROVIDER,
+    ollama.PROVIDER,
+)
+UNLISTED = billable("", ["model"], "call")
+"""Any other request to a provider that names a model. It may be an endpoint that is newer than this table."""
 
-PROVIDERS = {
-    "api.openai.com": "openai",
-    "api.anthropic.com": "anthropic",
-    "openai.azure.com": "azure.ai.openai",
-    "cognitiveservices.azure.com": "azure.ai.openai",
-    "services.ai.azure.com": "azure.ai.inference",
-    "generativelanguage.googleapis.com": "gcp.gemini",
-    "aiplatform.googleapis.com": "gcp.vertex_ai",
-    "api.deepseek.com": "deepseek",
-    "api.groq.com": "groq",
-    "api.mistral.ai": "mistral_ai",
-    "api.x.ai": "x_ai",
-    "api.perplexity.ai": "perplexity",
-    "api.together.xyz": "together",
-    "api.fireworks.ai": "fireworks",
-    "api.cerebras.ai": "cerebras",
-    "openrouter.ai": "openrouter",
-}
-"""By the end of the host's name. Prices differ between providers of one model."""
-
-_PATHS = re.compile("(?:{})/?$".format("|".join(f"({api.path})" for api in APIS)))
-_MODEL_IN_PATH = re.compile(r"/(?:deployments|models|tunedModels|endpoints)/([^/:]+)[/:]")
+_MODEL_IN_PATH = re.compile(
+    r"/(?:deployments|models|tunedModels|endpoints)/([^/:]+)[/:]|/model/(.+)/(?:converse|invoke)[\w-]*$"
+)
+_FIRST_VERSION = re.compile(rf"{VERSION}/")
+_LAST_VERSION = re.compile(rf"{VERSION}$")
 
 
-def api_at(path: str) -> Api | None:
-    match = _PATHS.search(path)
-    return APIS[match.lastindex - 1] if match and match.lastindex else None
+class Route(NamedTuple):
+    provider: Provider
+    api: Api
+    base: str
+    """The path before the API's own, less any version."""
+    anywhere: bool
 
 
-def provider_at(host: str) -> str | None:
-    return next((name for suffix, name in PROVIDERS.items() if host.endswith(suffix)), None)
+def server_of(target: Target) -> str | None:
+    """The provider that runs this server, if that is known. Prices differ between providers of one model."""
+    return provider_at(target.host) or ("ollama" if target.port == ollama.PORT else None)
+
+
+def routes(target: Target) -> list[Route]:
+    """The billable APIs that a request may be for. Its body decides among them. Empty for all other traffic."""
+    if target.method != "POST":
+        return []
+    matching = routes_at(target.path)
+    if not (target.named or server_of(target)):
+        return [route for route in matching if route.anywhere or is_known(route, target)]
+    if is_free(target.path) or "json" not in target.headers.get("content-type", ""):
+        return list(matching)
+    return [*matching, Route(openai.PROVIDER, UNLISTED, "", False)]
+
+
+@lru_cache(1024)
+def routes_at(path: str) -> tuple[Route, ...]:
+    found = []
+    for provider in PROVIDERS:
+        for api in provider.apis:
+            if match := re.search(f"(?:{api.path})$", path):
+                before = path[: match.start()]
+                anywhere = api.anywhere is not None and re.search(api.anywhere, before) is not None
+                found.append(Route(provider, api, _LAST_VERSION.sub("", before), anywhere))
+    return tuple(found)
+
+
+@lru_cache(1024)
+def is_free(path: str) -> bool:
+    return any(re.search(provider.free, path) for provider in PROVIDERS)
+
+
+def is_known(route: Route, target: Target) -> bool:
+    """Whether the server is a provider's, the provider's client sent it, or it goes to that client's base URL."""
+    if target.named or server_of(target) or route.provider.is_its_client(target.headers):
+        return True
+    bases = (split(url) for name in route.provider.variables if (url := os.environ.get(name)))
+    return any(
+        (host, port, _LAST_VERSION.sub("", path)) == (target.host, target.port, route.base)
+        for host, port, path in bases
+    )
+
+
+def may_be_proxied(route: Route, target: Target) -> bool:
+    """A killcord proxy's base URL has a name in its path."""
+    return bool(route.base) and not _FIRST_VERSION.match(route.base) and not provider_at(target.host)
 
 
 def model_in(path: str) -> str | None:
     match = _MODEL_IN_PATH.search(path)
-    return match[1] if match else None
+    return match[1] or match[2] if match else None

@@ -8,6 +8,8 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 
+_CLIENTS = ("httpx", "httpx2", "botocore", "aiohttp")
+
 
 def _run_the_one_that_this_hides() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
@@ -22,11 +24,14 @@ def _guard() -> None:
     if not os.environ.get("KILLCORD_RUN"):
         return
     if find_spec("killcord"):
+        from killcord._runs.proxying import hide_added_variables
         from killcord.services import install
 
+        hide_added_variables()
         install()
-    elif find_spec("httpx") or find_spec("httpx2"):
-        sys.stderr.write("killcord is not installed for " + sys.executable + ", so only its spans are counted.\n")
+    elif any(find_spec(name) for name in _CLIENTS):
+        guarded = "calls through a base URL variable" if os.environ.get("KILLCORD_PROXY") else "spans"
+        sys.stderr.write("killcord is not installed for " + sys.executable + ", so only its " + guarded + " count.\n")
 
 
 try:

@@ -1,6 +1,5 @@
 """The gate under the providers' own clients, with the provider's log as the truth."""
 
-import json
 import re
 
 import anthropic
@@ -10,7 +9,7 @@ import pytest
 
 import killcord
 from killcord.testing import Reply, ToolCall
-from tests.sdk.clients import CLAUDE, MESSAGES, chat
+from tests.sdk.clients import CLAUDE, MESSAGES, OTHER_WAYS, WAYS, chat
 
 
 def test_a_limit_of_n_steps_lets_exactly_n_calls_through(ask, provider):
@@ -32,8 +31,7 @@ def test_the_caller_sees_the_reply_that_it_would_have_seen(ask, provider, gzip):
     def seen():
         ask.seen.clear()
         ask()
-        fields = [item.model_dump(mode="json", exclude_unset=True, exclude={"sdk_http_response"}) for item in ask.seen]
-        return re.sub(r"[0-9a-f]{32}", "", json.dumps(fields))
+        return ask.said()
 
     provider.script = Reply('Naïve 答案, "usage": null}\n\ndata: [DONE]', gzip=gzip)
     unguarded = seen()
@@ -52,6 +50,7 @@ def test_a_reply_that_our_cap_cut_short_is_a_kill_and_its_end_is_never_seen(ask,
     assert not re.search(r"'length'|'incomplete'|stop_reason='max_tokens'|MAX_TOKENS", repr(ask.seen))
 
 
+@pytest.mark.parametrize("ask", [way for way in (*WAYS, *OTHER_WAYS) if not way.startswith("llama")], indirect=True)
 def test_the_reply_that_asks_for_one_tool_call_too_many_is_a_kill(ask, provider):
     provider.script = lambda request: Reply(tool_calls=[ToolCall("look", {"at": [request.number, i]}) for i in (1, 2)])
     answered = 0

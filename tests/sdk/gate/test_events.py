@@ -6,9 +6,10 @@ import random
 import pytest
 
 from killcord._gate.events import EventReader
-from killcord._gate.providers.table import APIS, api_at
+from killcord._gate.providers.table import PROVIDERS, Route, routes_at
 from killcord._gate.reading import Reading
 from killcord._gate.requests import ModelRequest
+from killcord._gate.target import Target
 from killcord.testing import Reply, Request, ToolCall
 from killcord.testing.formats import FORMATS
 
@@ -27,7 +28,9 @@ def events(api, reply):
 
 
 def parsed(path, body):
-    return ModelRequest.parse(api_at(path), "127.0.0.1", path, json.dumps(body).encode())
+    return ModelRequest.parse(
+        routes_at(path), Target.of("POST", f"http://127.0.0.1{path}", {}), json.dumps(body).encode()
+    )
 
 
 def mutated(value, chance):
@@ -58,7 +61,7 @@ def test_a_stream_cut_anywhere_passes_whole_and_is_read_the_same(api, newline):
 
 @pytest.mark.parametrize("api", PATHS)
 def test_a_reply_of_any_shape_is_read_without_an_error(api):
-    chance, read = random.Random(1), api_at(PATHS[api]).read
+    chance, read = random.Random(1), routes_at(PATHS[api])[0].api.read
     with_usage = 0
     for reply in [Reply(), Reply(tool_calls=[ToolCall("look", {"a": 1})])] * 300:
         reading = Reading()
@@ -77,9 +80,10 @@ def test_a_request_of_any_shape_has_a_worst_case_and_takes_a_cap():
     body = BODY | {"messages": [{"content": parts}], "tools": [{"type": "web_search"}, {"name": "look"}], "n": 2}
     body |= {"max_tokens": 900, "generationConfig": {"candidateCount": 2}, "thinking": {"budget_tokens": 5}}
     body |= {"stream": True, "prompt": ["a"], "previous_response_id": "r"}
-    for _ in range(300):
-        api = chance.choice([api for api in APIS if api.caps])
+    routes = [Route(provider, api, "", True) for provider in PROVIDERS for api in provider.apis if api.caps]
+    for _ in range(600):
+        route = chance.choice(routes)
         shaped = {key: mutated(value, chance) for key, value in body.items()}
-        request = ModelRequest(api, "127.0.0.1", "/", b"", shaped, "m")
+        request = ModelRequest(route, Target.of("POST", "http://127.0.0.1/", {}), b"", shaped, "m")
         assert request.worst_case()["input_tokens"] > 0
-        assert b":777" in request.edited(777)
+        assert b":777" in request.edits(777, None).body

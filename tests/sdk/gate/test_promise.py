@@ -189,7 +189,7 @@ def test_a_cancelled_stream_is_charged_its_whole_hold(client, provider, leave):
 
 @pytest.mark.timeout(30)
 def test_a_stream_left_half_read_does_not_block_the_next_call_and_can_still_be_read(client, provider, monkeypatch):
-    monkeypatch.setattr("killcord._gate.adapters.httpx_streams.IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("killcord._gate.adapters.streams.IDLE_SECONDS", 0.05)
     provider.script = Reply("abcdef", chunk_delay=0.02)
 
     async def read_with_a_call_in_between():

@@ -7,10 +7,11 @@ from typing import Any, Self
 from opentelemetry import trace
 
 from killcord._client.mode import ASYNC, SYNC, Mode, run_sync
+from killcord._gate.adapters.origin import RunningCode
 from killcord._gate.estimates.models import max_output_tokens as model_maximum
 from killcord._gate.estimates.text import estimate_tokens
 from killcord._gate.reservation import Reservation
-from killcord._patches import FOR_EXPLICIT_CALLS, install
+from killcord._patches import install
 from killcord._runs import context
 from killcord.protocol.budget_api import Settle, TokenUsage
 from killcord.protocol.ids import fingerprint
@@ -92,9 +93,9 @@ class Call:
 
     async def _enter(self, mode: Mode) -> Self:
         install()
-        install(FOR_EXPLICIT_CALLS)
         self._outcome = {}
-        self._reservation = Reservation(mode, context.require("killcord.call"), "chat", **self._worst_case)
+        self._origin = RunningCode(context.require("killcord.call"))
+        self._reservation = Reservation(mode, self._origin, "chat", **self._worst_case)
         await self._reservation.reserve()
         self._inside.enter_context(self._guard())
         return self
@@ -106,7 +107,7 @@ class Call:
         try:
             with (
                 context.entered(reservation.scope),
-                context.guarded(reservation.call_id, trace.set_span_in_context(reservation.span)),
+                context.guarded(reservation.call_id, trace.set_span_in_context(self._origin.span)),
                 reservation.interruptible(),
             ):
                 began = True

@@ -1,0 +1,1 @@
+"""`killcord proxy`: the gate behind a base URL, for any language."""

@@ -1,0 +1,144 @@
+"""Who may use the proxy, and which run a request belongs to."""
+
+import json
+import re
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from hmac import compare_digest
+from typing import Any
+from urllib.parse import unquote
+
+from killcord._client.client import Client
+from killcord._gate.reservation import Origin
+from killcord._gate.target import Headers
+from killcord._runs import context, proxying
+from killcord._runs.scope import Scope
+from killcord.protocol import run_tokens
+from killcord.protocol.budget_api import OpenAndReserve, Opening
+from killcord.protocol.ids import new_id
+from killcord.sidecar import listening
+from killcord.sidecar.proxy.errors import ProxyError, is_codex
+
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-")
+_TAG = "killcord.tag."
+_REMEMBERED_RUNS = 10_000
+
+
+@dataclass
+class Caller(Origin):
+    opening: Opening | None = None
+    trace: tuple[str, str] | tuple[None, None] = (None, None)
+
+    def request(self, **fields: Any) -> OpenAndReserve:
+        return OpenAndReserve(opens=self.opening, trace_id=self.trace[0], parent_span_id=self.trace[1], **fields)
+
+
+@dataclass
+class Callers:
+    client: Client
+    command: tuple[str, str] | None = None
+    """For `killcord run`: the secret that begins each path, and the command's run."""
+    fail_open: bool = field(default_factory=context.fails_open)
+    _learnt: OrderedDict[str, tuple[dict[str, None], dict[str | None, int]]] = field(default_factory=OrderedDict)
+
+    def admit(self, path: str, headers: Headers) -> tuple[str, list[str]]:
+        """The path less any secret; and the run and agents that the caller is bound to, if it is."""
+        if listening.is_from_another_site(headers):
+            raise ProxyError(403, "foreign_origin", "Pages of other sites cannot use this proxy.")
+        if self.command:
+            return _of_command(path, *self.command)
+        if (token := self.client.token) is None:
+            if not listening.names_loopback(headers):
+                raise ProxyError(
+                    403, "foreign_host", "Without KILLCORD_TOKEN the proxy answers only to loopback names."
+                )
+            return path, []
+        given = headers.get("killcord-token", "").removeprefix("Bearer ").strip()
+        if compare_digest(given.encode(errors="replace"), token.encode()):
+            return path, []
+        if run_id := run_tokens.run_of(given, token):
+            return path, [run_id]
+        raise ProxyError(401, "unauthorized", "Send the agents' token, KILLCORD_TOKEN, in a Killcord-Token header.")
+
+    def identify(self, headers: Headers, bound: list[str]) -> Caller:
+        baggage = _members(headers.get("baggage", ""), properties=True)
+        found = _TRACEPARENT.match(headers.get("traceparent", ""))
+        session, program = _session(headers)
+        named = bound[0] if bound else headers.get("killcord-run") or baggage.get(context.RUN_ID) or session
+        run_id = named or (found[1] if found else new_id())
+        agents = bound[1:] or (_agents(baggage) if baggage.get(context.RUN_ID) == run_id else [])
+        if agent := headers.get("killcord-agent"):
+            agents = [*(other for other in agents if other != agent), agent]
+        tags = {key.removeprefix(_TAG): value for key, value in baggage.items() if key.startswith(_TAG) and value}
+        tags |= _tags(headers.get("killcord-tags", ""))
+        opening = Opening(
+            name=tags.pop("run", program),
+            service=tags.pop("service", None),
+            version=tags.pop("version", None),
+            tags=tags,
+            resumable=bool(named),
+            ends="when_quiet" if named or found else "with_call",
+        )
+        scope = Scope(self.client, run_id, tuple(agents), fail_open=self.fail_open, inherited=True, halts=False)
+        if named or found:
+            self._recall(scope)
+        return Caller(scope, opening=opening, trace=(found[1], found[2]) if found else (None, None))
+
+    def _recall(self, scope: Scope) -> None:
+        """Each request has a scope of its own, so that a top-up lifts its run's kill. What the gate learns is kept."""
+        learnt = self._learnt.setdefault(scope.run_id, (scope.failed_requests, scope.shortfalls))
+        scope.failed_requests, scope.shortfalls = learnt
+        self._learnt.move_to_end(scope.run_id)
+        if len(self._learnt) > _REMEMBERED_RUNS:
+            self._learnt.popitem(last=False)
+
+
+def _of_command(path: str, secret: str, run_id: str) -> tuple[str, list[str]]:
+    given, _, rest = path[1:].partition("/")
+    if not compare_digest(given.encode(errors="replace"), secret.encode()):
+        raise ProxyError(404, "not_found", "This proxy serves only the command that `killcord run` started.")
+    if not rest.startswith("~"):
+        return f"/{rest}", [run_id]
+    segment, _, rest = rest.partition("/")
+    try:
+        return f"/{rest}", list(map(str, proxying.run_named(segment)))
+    except ValueError:
+        raise ProxyError(404, "not_found", "The base URL has been changed, and names no run.") from None
+
+
+def _session(headers: Headers) -> tuple[str | None, str | None]:
+    """A coding agent's session, as its own telemetry names it, and the agent's name."""
+    if session := headers.get("x-claude-code-session-id"):
+        return session, "claude-code"
+    if is_codex(headers) and (session := headers.get("session-id") or headers.get("session_id")):
+        return session, "codex"
+    return None, None
+
+
+def _members(header: str, *, properties: bool = False) -> dict[str, str]:
+    pairs = (member.partition("=") for member in header.split(",") if member.strip())
+    return {
+        unquote(key.strip()): unquote((value.partition(";")[0] if properties else value).strip())
+        for key, _, value in pairs
+    }
+
+
+def _tags(header: str) -> dict[str, str]:
+    """A tag that is misread would leave its tenant's budget unapplied, so anything doubtful is refused."""
+    tags = _members(header)
+    members = [member for member in header.split(",") if member.strip()]
+    if len(tags) != len(members) or not all(re.fullmatch(r"[^=;\"{]+=[^=;]*[^=;\s][^=;]*", one) for one in members):
+        raise ProxyError(
+            400,
+            "invalid_request",
+            "Write Killcord-Tags as NAME=VALUE pairs with commas between, each name once: `tenant=acme,plan=pro`. "
+            "Percent-encode any comma, semicolon or equals sign in a value.",
+        )
+    return tags
+
+
+def _agents(baggage: dict[str, str]) -> list[str]:
+    try:
+        return list(map(str, json.loads(baggage.get(context.AGENTS, "[]"))))
+    except (RecursionError, TypeError, ValueError):
+        return []
