@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
-from killcord._client.connections import Connections, HttpResponse
+from killcord._client.connections import Answer, Connections
 from killcord._client.mode import SYNC, Mode, run_sync
 from killcord._client.outage import Outage
 from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
@@ -51,14 +51,20 @@ class _SidecarTrouble(_TryAgain):
 class Client:
     """Raises `SidecarRefused` for a `Problem`, and `SidecarUnavailable` once its patience has run out."""
 
-    def __init__(self, url: str, token: str | None = None, patience: float = DEFAULT_PATIENCE) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None = None,
+        patience: float = DEFAULT_PATIENCE,
+        connections: type[Connections] = Connections,
+    ) -> None:
         self.url = url.rstrip("/")
         self.token = token
         self.patience = patience
         self.outage = Outage(self._answers)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError("the token has characters that cannot go in a header")
-        self._connections = Connections(self.url, {"Authorization": f"Bearer {token}"} if token else {})
+        self._connections = connections(self.url, {"Authorization": f"Bearer {token}"} if token else {})
 
     async def ask(self, mode: Mode, ask: Ask) -> Any:
         request, began, cause = self._encode(ask), time.monotonic(), None
@@ -89,7 +95,7 @@ class Client:
             return self._connections.request(ask.path, ask.body.model_dump_json().encode(), "application/json")
         return self._connections.request(ask.path, ask.body, "application/x-protobuf")
 
-    def _decode(self, ask: Ask, answer: HttpResponse) -> Any:
+    def _decode(self, ask: Ask, answer: Answer) -> Any:
         if answer.status in statuses.UNAVAILABLE:
             said = _message(ask, answer)
             raise _SidecarTrouble(said) if said else _TryAgain(f"it answered {answer.status}")
@@ -123,7 +129,7 @@ class Client:
         )
 
 
-def _message(ask: Ask, answer: HttpResponse) -> str:
+def _message(ask: Ask, answer: Answer) -> str:
     """What a sidecar says in an error. Empty if the reply is somebody else's, such as a proxy's."""
     try:
         return Problem.model_validate_json(answer.body).message

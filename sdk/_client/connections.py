@@ -11,7 +11,7 @@ from asyncio import AbstractEventLoop as Loop
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import httptools
@@ -24,7 +24,12 @@ _MAX_IDLE = 64
 _READ_BYTES = 1 << 16
 
 
-class HttpResponse:
+class Answer(NamedTuple):
+    status: int
+    body: bytes | bytearray
+
+
+class _Reader:
     """One HTTP response, as its bytes arrive."""
 
     def __init__(self) -> None:
@@ -74,7 +79,7 @@ class Connections:
         head = f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}Content-Type: {content_type}\r\n"
         return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
-    async def exchange(self, mode: Mode, request: bytes, timeout: float) -> HttpResponse:
+    async def exchange(self, mode: Mode, request: bytes, timeout: float) -> Answer:
         loop = None if mode is SYNC else asyncio._get_running_loop()
         if mode is not SYNC and (loop is None or self._tls):
             return await _in_thread(lambda: run_sync(self.exchange(SYNC, request, timeout)))
@@ -89,9 +94,9 @@ class Connections:
         while idle := self._take():
             idle.close()
 
-    async def _exchange(self, loop: Loop | None, sock: socket.socket, request: bytes, timeout: float) -> HttpResponse:
+    async def _exchange(self, loop: Loop | None, sock: socket.socket, request: bytes, timeout: float) -> Answer:
         """With no loop, it blocks."""
-        answer, deadline = HttpResponse(), time.monotonic() + timeout
+        answer, deadline = _Reader(), time.monotonic() + timeout
         try:
             sock.settimeout(0 if loop else timeout)
             await loop.sock_sendall(sock, request) if loop else sock.sendall(request)
@@ -108,7 +113,7 @@ class Connections:
                 self._idle.append(sock)
             else:
                 sock.close()
-        return answer
+        return Answer(answer.status, answer.body)
 
     def _connect(self, timeout: float) -> socket.socket:
         sock = socket.create_connection(self._address, timeout)

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,10 @@ class Origin:
     def began(self, request: Reserve, operation: str) -> Ended | None:
         """Called before the sidecar is asked."""
         return None
+
+    async def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """For a settlement on which the reply does not depend."""
+        await work
 
 
 class Reservation:
@@ -98,6 +102,15 @@ class Reservation:
         """`outcome` has fields of `Settle`. Raises if the reply must not be acted on."""
         if not (settle := self._close(error_type, **outcome)) or not self.reserved:
             return
+        request, usage = self.request, settle.usage
+        most = (self.output_cap or request.max_output_tokens) * request.choices
+        over = usage and (usage.input_tokens > request.input_tokens or usage.output_tokens > most)
+        if over or settle.cut_short or settle.tool_calls:
+            await self._send(settle)
+        else:
+            await self._origin.in_background(self._send(settle))
+
+    async def _send(self, settle: Settle) -> None:
         decision = None
         try:
             decision = await decide(self.mode, self.scope, _SETTLE, settle)

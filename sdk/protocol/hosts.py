@@ -15,6 +15,7 @@ def provider_at(host: str) -> str | None:
     return next((name for pattern, name in PROVIDERS.items() if re.fullmatch(pattern, host)), None)
 
 
+@lru_cache(1024)
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback

@@ -1,8 +1,10 @@
 """Who may use the proxy, and which run a request belongs to."""
 
+import asyncio
 import json
 import re
 from collections import OrderedDict
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from hmac import compare_digest
 from typing import Any
@@ -22,6 +24,7 @@ from killcord.sidecar.proxy.errors import ProxyError, is_codex
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-")
 _TAG = "killcord.tag."
 _REMEMBERED_RUNS = 10_000
+_settling: set[asyncio.Task[None]] = set()
 
 
 @dataclass
@@ -31,6 +34,19 @@ class Caller(Origin):
 
     def request(self, **fields: Any) -> OpenAndReserve:
         return OpenAndReserve(opens=self.opening, trace_id=self.trace[0], parent_span_id=self.trace[1], **fields)
+
+    async def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """The settlement leaves before the reply does, so it is ahead of anything that the caller sends next."""
+        _settling.add(task := asyncio.create_task(work))
+        task.add_done_callback(_settled)
+        await asyncio.sleep(0)
+
+
+def _settled(task: asyncio.Task[None]) -> None:
+    """The caller has its reply, and learns of any kill at its next call."""
+    _settling.discard(task)
+    if not task.cancelled():
+        task.exception()
 
 
 @dataclass

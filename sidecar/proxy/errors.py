@@ -1,9 +1,11 @@
 """The proxy's own errors, in the shape that the caller's client expects from its provider."""
 
 import json
+import logging
 from dataclasses import dataclass
+from http import HTTPStatus
 
-from aiohttp import web
+from pydantic import ValidationError
 
 from killcord._gate import events
 from killcord._gate.exchange import Relay
@@ -11,6 +13,12 @@ from killcord._gate.providers import openai, table
 from killcord._gate.target import Headers
 from killcord._gate.values import Json
 from killcord.errors import BudgetExceeded, Conflict, KillcordError, SidecarRefused, SidecarUnavailable
+from killcord.protocol.redaction import error_text
+from killcord.sidecar.proxy.http import server
+from killcord.sidecar.proxy.http.client import Unreachable
+from killcord.sidecar.proxy.http.connection import Message
+
+log = logging.getLogger(__name__)
 
 OVER_BUDGET = 402
 _ANTHROPIC_TYPES = {401: "authentication_error", 402: "billing_error", 403: "permission_error", 404: "not_found_error"}
@@ -37,14 +45,20 @@ class ProxyError(Exception):
             else cls(OVER_BUDGET, "cut_short", str(error))
         )
 
-    def response(self, path: str, headers: Headers) -> web.Response:
+    def send(self, request: Message, path: str) -> None:
+        headers = request.headers
         # Codex retries every status but 400.
         status = 400 if self.status == OVER_BUDGET and is_codex(headers) else self.status
-        own = {"Killcord-Error": self.code, "X-Should-Retry": "true" if status >= 500 else "false"}
+        own = {
+            "Content-Type": "application/json",
+            "Killcord-Error": self.code,
+            "X-Should-Retry": "true" if status >= 500 else "false",
+        }
         provider = _provider(path, headers)
         if provider == "aws.bedrock":
             own["X-Amzn-ErrorType"] = "ServiceUnavailableException" if status >= 500 else "AccessDeniedException"
-        return web.json_response(self._body(provider), status=status, headers=own)
+        body = json.dumps(self._body(provider)).encode()
+        server.respond(request, status, HTTPStatus(status).phrase, list(own.items()), body)
 
     def event(self, relay: Relay) -> bytes | None:
         """What ends a stream with this error, if its format has a way."""
@@ -75,6 +89,23 @@ class ProxyError(Exception):
             kind = "insufficient_quota" if self.status == OVER_BUDGET else kind
             return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
         return {"error" if provider == "ollama" else "message": message}
+
+
+def explain(error: Exception) -> ProxyError:
+    if isinstance(error, ProxyError):
+        return error
+    if isinstance(error, KillcordError):
+        return ProxyError.of(error)
+    if isinstance(error, ValidationError):
+        mistake = error.errors()[0]
+        place = ".".join(map(str, mistake["loc"][:1]))
+        return ProxyError(400, "invalid_request", f"Check the request's Killcord- headers. {place}: {mistake['msg']}.")
+    if isinstance(error, Unreachable):
+        return ProxyError(502, "upstream_unreachable", str(error))
+    if isinstance(error, OSError):
+        return ProxyError(502, "upstream_failed", f"The request to the provider failed: {error}.")
+    log.error("The proxy failed: %s", error_text(error))
+    return ProxyError(500, "unexpected", f"The proxy failed with {type(error).__name__}. Its log has the cause.")
 
 
 def is_codex(headers: Headers) -> bool:

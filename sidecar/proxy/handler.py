@@ -1,101 +1,76 @@
 """One request's way through the proxy."""
 
 import asyncio
-import logging
 import re
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
-
-import aiohttp
-from aiohttp import web
-from pydantic import ValidationError
-from yarl import URL
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from functools import partial
 
 from killcord._client.client import Ask
 from killcord._client.mode import ASYNC
-from killcord._gate import bodies
-from killcord._gate.exchange import Exchange, Relay
+from killcord._gate.exchange import Exchange
 from killcord._gate.providers import table
 from killcord._gate.requests import CALL_HEADER, Edits, ModelRequest, without_our_baggage
-from killcord._gate.target import Headers, Target, headers_of, split
-from killcord.errors import KillcordError, SidecarRefused, SidecarUnavailable
+from killcord._gate.target import Headers, Target, split
+from killcord.errors import SidecarRefused, SidecarUnavailable
 from killcord.protocol.budget_api import Decision, PassCall
-from killcord.protocol.redaction import error_text
-from killcord.sidecar.proxy import websockets
-from killcord.sidecar.proxy.callers import Callers
+from killcord.sidecar.proxy import errors, network
+from killcord.sidecar.proxy.callers import Caller, Callers
 from killcord.sidecar.proxy.errors import ProxyError, is_codex
-from killcord.sidecar.proxy.upstreams import Network, Upstream
-
-log = logging.getLogger(__name__)
+from killcord.sidecar.proxy.http import server
+from killcord.sidecar.proxy.http.client import Server, Unreachable
+from killcord.sidecar.proxy.http.connection import Message
+from killcord.sidecar.proxy.responses import Response, stream, tunnel
+from killcord.sidecar.proxy.upstreams import Upstream
 
 MAX_BODY_BYTES = 64 << 20
 MAX_ALL_BODIES_BYTES = 512 << 20
-BODY_SECONDS = 60
 _PARSED_IN_A_THREAD = 256 << 10
 _NAME_AND_REST = re.compile(r"/([^/?]*)(.*)", re.S)
-_OF_ONE_HOP = {"connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
-_OF_ONE_HOP |= {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
-_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+_ORIGIN_AND_REST = re.compile(r"(\w+://[^/?]+)/?(.*)", re.S)
+_UPGRADE = {"connection": "Upgrade", "upgrade": "websocket"}
 
 
 class Handler:
-    def __init__(self, callers: Callers, upstreams: Mapping[str, Upstream], session: aiohttp.ClientSession) -> None:
-        self._callers, self._upstreams, self._session = callers, upstreams, session
-        self._network = Network()
-        self._buffered = 0
+    def __init__(self, callers: Callers, upstreams: Mapping[str, Upstream]) -> None:
+        self._callers, self._upstreams = callers, upstreams
+        self._servers: dict[str, Server] = {}
+        self._buffered: dict[Message, int] = {}
+        self._all_buffered = 0
 
-    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        headers = headers_of(request.headers.items())
+    async def __call__(self, request: Message) -> None:
         try:
-            return await self._serve(request, headers)
+            await self._serve(request)
         except Exception as error:
-            return _explain(error).response(split(f"http://host{request.raw_path}")[2], headers)
+            errors.explain(error).send(request, split(f"http://host{request.target}")[2])
+        finally:
+            self._all_buffered -= self._buffered.pop(request, 0)
 
-    async def _serve(self, request: web.BaseRequest, headers: Headers) -> web.StreamResponse:
-        if request.raw_path == "/healthz":
-            return web.json_response({"status": "ok"})
-        path, bound = self._callers.admit(request.raw_path, headers)
+    async def _serve(self, request: Message) -> None:
+        headers = request.headers
+        if request.target == "/healthz":
+            return server.respond(request, 200, "OK", [("Content-Type", "application/json")], b'{"status":"ok"}')
+        path, bound = self._callers.admit(request.target, headers)
         target = Target.of(request.method, self._url(path, headers), headers, named=True)
-        if headers.get("upgrade", "").lower() == "websocket":
+        if request.method == "GET" and headers.get("upgrade", "").lower() == "websocket":
             if is_codex(headers):
                 raise ProxyError(426, "use_http", "Budgets are hard only over HTTP, so Codex falls back to that.")
-            connect = self._session.ws_connect
-            options = self._options(request, target, Edits(None, without_our_baggage(headers)))
-            return await websockets.relay(request, self._callers.identify(headers, bound), target, connect, options)
+            send = partial(self._send, request, target, Edits(None, without_our_baggage(headers) | _UPGRADE), b"")
+            return await tunnel(request, self._callers.identify(headers, bound), target, send)
         routes = table.routes(target)
         if routes and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
         if headers.get("expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if not routes or await self._is_held(target):
-            return await self._pass(request, target, request.content if request.body_exists else None)
-        caller = self._callers.identify(headers, bound)
-        with self._room() as take:
-            data = await _read(request, take)
-            if len(data) > _PARSED_IN_A_THREAD or "content-encoding" in headers:
-                model = await asyncio.to_thread(ModelRequest.parse, routes, target, data)
-            else:
-                model = ModelRequest.parse(routes, target, data)
-            if not model:
-                return await self._pass(request, target, data)
-
-            async def send(edits: Edits) -> _Response:
-                return _Response(await self._send(request, target, edits, edits.body or data))
-
-            response, body = await Exchange(ASYNC, caller, model).run(
-                send, lambda error: isinstance(error, _NEVER_SENT)
-            )
-            real = response.real
-            if isinstance(body, bytes):
-                return web.Response(
-                    status=real.status, reason=real.reason, headers=_end_to_end(real.headers), body=body
-                )
-            response.room = None
-            try:
-                return await _stream(request, real, body.read, body)
-            finally:
-                await body.close()
+            request.connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if not routes or (CALL_HEADER in headers and await self._is_held(target)):
+            has_body = "content-length" in headers or "transfer-encoding" in headers
+            return await self._pass(request, target, _pieces(request) if has_body else b"")
+        caller, data = self._callers.identify(headers, bound), await self._read(request)
+        if len(data) > _PARSED_IN_A_THREAD or "content-encoding" in headers:
+            model = await asyncio.to_thread(ModelRequest.parse, routes, target, data)
+        else:
+            model = ModelRequest.parse(routes, target, data)
+        return await (self._guard(request, caller, model, data) if model else self._pass(request, target, data))
 
     def _url(self, path: str, headers: Headers) -> str:
         found = _NAME_AND_REST.fullmatch(path)
@@ -108,141 +83,58 @@ class Handler:
 
     async def _is_held(self, target: Target) -> bool:
         """Whether the caller's own gate holds this call."""
-        if call_id := target.headers.get(CALL_HEADER):
-            ask = Ask("/v1/calls/pass", PassCall(id=call_id, provider=table.server_of(target)), Decision)
-            with suppress(SidecarRefused, *([SidecarUnavailable] if self._callers.fail_open else [])):
-                return bool(await self._callers.client.ask(ASYNC, ask))
+        asked = PassCall(id=target.headers[CALL_HEADER], provider=table.server_of(target))
+        with suppress(SidecarRefused, *([SidecarUnavailable] if self._callers.fail_open else [])):
+            return bool(await self._callers.client.ask(ASYNC, Ask("/v1/calls/pass", asked, Decision)))
         return False
 
-    @contextmanager
-    def _room(self) -> Iterator[Callable[[int], None]]:
-        """Counts a request's bytes, for as long as it is in flight, against the memory that all may use."""
-        taken = 0
-
-        def take(size: int) -> None:
-            nonlocal taken
-            taken, self._buffered = taken + size, self._buffered + size
-            if taken > MAX_BODY_BYTES:
+    async def _read(self, request: Message) -> bytes:
+        """Its bytes count, for as long as it is in flight, against the memory that all requests may use."""
+        pieces: list[bytes] = []
+        while request.pieces or not request.complete:
+            pieces.append(piece := await request.read(server.IDLE_SECONDS))
+            self._all_buffered += len(piece)
+            size = self._buffered[request] = self._buffered.get(request, 0) + len(piece)
+            if size > MAX_BODY_BYTES:
                 raise _too_large()
-            if self._buffered > MAX_ALL_BODIES_BYTES:
+            if self._all_buffered > MAX_ALL_BODIES_BYTES:
                 raise ProxyError(503, "busy", "Too many large requests are in flight. Try again in a moment.")
+        return b"".join(pieces)
 
-        try:
-            yield take
-        finally:
-            self._buffered -= taken
+    async def _guard(self, request: Message, caller: Caller, model: ModelRequest, data: bytes) -> None:
+        response, body = await Exchange(ASYNC, caller, model).run(
+            lambda edits: self._send(request, model.target, edits, edits.body or data),
+            lambda error: isinstance(error, Unreachable),
+        )
+        if isinstance(body, bytes):
+            message = response.message
+            return server.respond(request, message.status, message.reason, message.end_to_end(["content-length"]), body)
+        return await stream(request, response, body)
 
-    async def _pass(
-        self, request: web.BaseRequest, target: Target, body: bytes | AsyncIterable[bytes] | None
-    ) -> web.StreamResponse:
+    async def _pass(self, request: Message, target: Target, body: bytes | AsyncIterator[bytes]) -> None:
         headers = without_our_baggage(target.headers)
         if any(table.may_be_proxied(route, target) for route in table.routes(target)):
             headers[CALL_HEADER] = target.headers.get(CALL_HEADER)
-        async with await self._send(request, target, Edits(None, headers), body) as real:
-            return await _stream(request, real, real.content.readany)
+        await stream(request, await self._send(request, target, Edits(None, headers), body), None)
 
-    def _send(
-        self, request: web.BaseRequest, target: Target, edits: Edits, body: object
-    ) -> Awaitable[aiohttp.ClientResponse]:
-        options = self._options(request, target, edits)
-        return self._session.request(target.method, data=body, allow_redirects=False, **options)
-
-    def _options(self, request: web.BaseRequest, target: Target, edits: Edits) -> dict[str, Any]:
-        headers = [
-            (name, value)
-            for name, value in _end_to_end(request.headers)
-            if (lowered := name.lower()) not in edits.headers and not lowered.startswith("killcord-")
-        ]
-        return {
-            "url": URL(target.url, encoded=True),
-            "headers": headers + [(name, value) for name, value in edits.headers.items() if value is not None],
-            "proxy": self._network.proxy_for(target.url, target.host, target.port),
-            "ssl": self._network.trust if target.url.startswith("https") else True,
-        }
+    async def _send(
+        self, request: Message, target: Target, edits: Edits, body: bytes | AsyncIterator[bytes]
+    ) -> Response:
+        changed = edits.headers
+        if isinstance(body, bytes) and "transfer-encoding" in request.headers:
+            changed = changed | {"content-length": str(len(body))}
+        fields = request.end_to_end([*changed, *(name for name in request.headers if name.startswith("killcord-"))])
+        fields += [(name, value) for name, value in changed.items() if value is not None]
+        found = _ORIGIN_AND_REST.fullmatch(target.url)
+        assert found
+        upstream = self._servers.get(found[1]) or self._servers.setdefault(found[1], network.server_at(found[1]))
+        return Response(upstream, await upstream.request(target.method, f"/{found[2]}", fields, body))
 
 
-class _Response:
-    def __init__(self, real: aiohttp.ClientResponse) -> None:
-        self.real, self.status = real, real.status
-        self.headers: Headers = headers_of(real.headers.items())
-        self.room: int | None = bodies.MAX_DECOMPRESSED
-        """None for a stream, of which only a piece is in memory."""
-
-    async def read(self) -> bytes:
-        piece = await self.real.content.readany()
-        if self.room is not None and (room := self.room - len(piece)) < 0:
-            raise ProxyError(
-                502, "too_large", f"The provider's reply is larger than {bodies.MAX_DECOMPRESSED >> 20} MiB."
-            )
-        self.room = None if self.room is None else room
-        return piece
-
-    async def close(self) -> None:
-        self.real.close()
-
-
-async def _read(request: web.BaseRequest, take: Callable[[int], None]) -> bytes:
-    pieces = [request.content.read_nowait()]
-    take(len(pieces[0]))
-    while not request.content.at_eof():
-        try:
-            pieces.append(await asyncio.wait_for(request.content.readany(), BODY_SECONDS))
-        except TimeoutError:
-            raise ProxyError(408, "timeout", f"The request's body paused for {BODY_SECONDS} s.") from None
-        take(len(pieces[-1]))
-    return b"".join(pieces)
-
-
-async def _stream(
-    request: web.BaseRequest,
-    real: aiohttp.ClientResponse,
-    read: Callable[[], Awaitable[bytes]],
-    relay: Relay | None = None,
-) -> web.StreamResponse:
-    """The next piece is read only when the client has taken the last, so a slow client slows its provider."""
-    outdated = ("content-length", *relay.outdated) if relay else ()
-    response = web.StreamResponse(status=real.status, reason=real.reason, headers=_end_to_end(real.headers, outdated))
-    await response.prepare(request)
-    try:
-        while piece := await read():
-            if relay and request.transport and request.transport.get_write_buffer_size():
-                with relay.exchange.reservation.interruptible():
-                    await response.write(piece)
-            else:
-                await response.write(piece)
-    except Exception as error:
-        last = ProxyError.of(error).event(relay) if relay and isinstance(error, KillcordError) else None
-        if last and request.transport and not request.transport.get_write_buffer_size():
-            await response.write(last)
-        elif request.transport:
-            # A stream that ended in good order would be taken for a whole reply.
-            request.transport.abort() if request.transport.get_write_buffer_size() else request.transport.close()
-    return response
-
-
-def _end_to_end(headers: Mapping[str, str], outdated: Iterable[str] = ()) -> list[tuple[str, str]]:
-    named = headers.get("Connection", "").lower().replace(",", " ").split()
-    dropped = _OF_ONE_HOP.union(named, outdated) if named or outdated else _OF_ONE_HOP
-    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+async def _pieces(request: Message) -> AsyncIterator[bytes]:
+    while piece := await request.read(server.IDLE_SECONDS):
+        yield piece
 
 
 def _too_large() -> ProxyError:
     return ProxyError(413, "too_large", f"A model request may have at most {MAX_BODY_BYTES >> 20} MiB.")
-
-
-def _explain(error: Exception) -> ProxyError:
-    if isinstance(error, ProxyError):
-        return error
-    if isinstance(error, KillcordError):
-        return ProxyError.of(error)
-    if isinstance(error, ValidationError):
-        mistake = error.errors()[0]
-        place = ".".join(map(str, mistake["loc"][:1]))
-        return ProxyError(400, "invalid_request", f"Check the request's Killcord- headers. {place}: {mistake['msg']}.")
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return ProxyError(502, "upstream_unreachable", error_text(error))
-    # Other errors may quote the request's address, which can hold a key.
-    if isinstance(error, aiohttp.ClientError | OSError):
-        return ProxyError(502, "upstream_failed", f"The request to the provider failed with {type(error).__name__}.")
-    log.error("The proxy failed: %s", error_text(error))
-    return ProxyError(500, "unexpected", f"The proxy failed with {type(error).__name__}. Its log has the cause.")

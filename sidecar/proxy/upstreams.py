@@ -1,24 +1,18 @@
 """The servers that the proxy may reach. A request picks one by name, and never gives a host."""
 
-import os
 import re
-import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from killcord._gate.providers.api import VERSION
 from killcord._gate.target import Headers, split
-from killcord.protocol.hosts import is_loopback
 from killcord.sidecar.terminal import CommandError
 
 _NAME = re.compile(rf"(?!{VERSION[1:]}$|healthz$)[a-zA-Z][\w.-]*", re.A)
 _HAS_VERSION = re.compile(rf"{VERSION}(?:/|$)|/(?:api|upload)/")
 _DOT_SEGMENT = re.compile(r"(?:^|[/\\])\.\.?(?:[/\\;]|$)")
 _CHATGPT = "https://chatgpt.com/backend-api/codex"
-_CA_FILES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
 @dataclass(frozen=True)
@@ -68,24 +62,3 @@ def parse(pairs: Iterable[str]) -> dict[str, Upstream]:
 def is_plain(url: str) -> bool:
     has_host = url.startswith(("http://", "https://")) and split(url)[0]
     return bool(has_host) and "@" not in urlsplit(url).netloc and not re.search(r"[?#\s]", url)
-
-
-class Network:
-    """The usual proxy and CA variables."""
-
-    def __init__(self) -> None:
-        self._proxies = getproxies_environment()
-
-    def proxy_for(self, url: str, host: str, port: int) -> str | None:
-        if not self._proxies or is_loopback(host) or proxy_bypass_environment(f"{host}:{port}", self._proxies):
-            return None
-        proxy: str | None = self._proxies.get(url.partition(":")[0]) or self._proxies.get("all")
-        return proxy if not proxy or "://" in proxy else f"http://{proxy}"
-
-    @cached_property
-    def trust(self) -> ssl.SSLContext:
-        """The system's authorities, or those of SSL_CERT_FILE and SSL_CERT_DIR, and those of the other variables."""
-        context = ssl.create_default_context()
-        for path in filter(None, map(os.environ.get, _CA_FILES)):
-            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path, None)))
-        return context
