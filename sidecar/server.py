@@ -9,6 +9,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -17,6 +19,7 @@ from killcord.budgets.policy.dimensions import describe
 from killcord.budgets.policy.model import BUILT_IN
 from killcord.budgets.policy.prices import load_listings
 from killcord.collector.otlp import grpc
+from killcord.sidecar.api.direct import DirectDecisions
 from killcord.sidecar.app import create_app
 from killcord.sidecar.assembly import Assembly
 from killcord.sidecar.listening import bracketed, listen, reachable, require_token_beyond_loopback
@@ -67,7 +70,7 @@ async def _serve(sidecar: Assembly) -> None:
     http = _Server(
         uvicorn.Config(
             create_app(sidecar),
-            http="httptools",
+            http=cast(Any, partial(DirectDecisions, sidecar.decisions, sidecar.access)),
             ws="none",
             lifespan="off",
             log_config=None,

@@ -98,5 +98,11 @@ def started_within(tx: Tx, run_id: str, first_ns: int, last_ns: int, most: int) 
     return [decode(state) for (state,) in rows]
 
 
+def in_flight(tx: Tx, first_ns: int, last_ns: int) -> list[Hold]:
+    """Those that started in this time, the earliest first."""
+    rows = tx.rows("SELECT state FROM holds WHERE due_ns > 0 AND started_ns BETWEEN ? AND ?", (first_ns, last_ns))
+    return sorted((decode(state) for (state,) in rows), key=lambda hold: hold.call.started_ns)
+
+
 def named(tx: Tx, call_ids: Iterable[str]) -> list[Hold]:
     return [decode(state) for (state,) in tx.rows_in("SELECT state FROM holds WHERE id IN ({})", call_ids)]

@@ -5,18 +5,22 @@ settled it has no usage or response id to compare with, so a span that is matche
 """
 
 import re
+from bisect import bisect_left
 from functools import lru_cache
+from itertools import islice, takewhile
 
 from killcord.budgets.ledger import holds
 from killcord.budgets.ledger.holds import Hold, HoldStatus
 from killcord.collector.counting.merging import Group, LocatedSighting, home
 from killcord.collector.dialects import logs
 from killcord.collector.dialects.model import COUNTED, Kind
-from killcord.storage.database import HOUR, Tx
+from killcord.storage.database import HOUR, SECOND, Tx
 
 _MOST_AT_ONCE = 1024
 _LONGEST_CALL = HOUR
 """A coding agent's log record may not say when its call began."""
+_TO_LEAVE = SECOND // 2
+"""How long after its span began a request may reach the proxy."""
 _VERSION = re.compile(r"(?:[-@](?:\d{3,}(?:-\d\d-\d\d)?|\d\d-\d\d|latest|preview|v\d+(?::\d+)?))+$")
 _FAMILY = re.compile(r"[a-z]*")
 
@@ -39,23 +43,28 @@ def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
     by_response = {hold.call.response_id: hold for hold in holds.answered_as(tx, response_ids)}
     guarded_runs = holds.runs_with_any(tx, {one.span.run or one.trace.hex for one in sightings})
 
+    proxied = _proxied_in_flight(tx, sightings) if response_ids else []
+
     guesses = []
-    for position, group in enumerate(groups) if by_id or by_response or guarded_runs else ():
+    for position, group in enumerate(groups) if by_id or by_response or guarded_runs or proxied else ():
         candidates = [by_id[one.span.call_id] for one in group if one.span.call_id in by_id]
-        chief = home(group)
+        chief, awaited = home(group), None
         if not candidates and (run_id := chief.span.run or chief.trace.hex) in guarded_runs:
             first, last = min(one.span.start for one in group), max(one.span.end for one in group)
             logged = chief.trace.head.sources[chief.span.source].scope == logs.SCOPE
             during = holds.started_within(tx, run_id, first - logged * _LONGEST_CALL, last, _MOST_AT_ONCE)
             if not (candidates := [hold for hold in during if any(_is_of(one, hold) for one in group)]):
                 candidates = [hold for hold in during if all(_could_be(one, hold) for one in group)]
-                if chief.span.kind is Kind.MODEL and (awaited := _awaited(candidates, during)):
-                    guesses.append((chief.key, awaited.call.id, int(awaited.status)))
-                    chief.trace.head.guessed = True
-                    chief.trace.changed[chief.span.id] = chief.span
+                awaited = _awaited(candidates, during)
         candidates = candidates or [
             by_response[key] for one in group if (key := one.sighting.response_id) in by_response
         ]
+        if proxied and not (candidates or awaited) and (awaited := _began_with(chief, proxied)):
+            found[position] = None
+        if awaited and chief.span.kind is Kind.MODEL:
+            guesses.append((chief.key, awaited.call.id, int(awaited.status)))
+            chief.trace.head.guessed = True
+            chief.trace.changed[chief.span.id] = chief.span
         if candidates:
             answered = [hold for hold in candidates if hold.status is not HoldStatus.RETURNED]
             found[position] = answered[0] if len(answered) == 1 and home(group).span.kind is Kind.MODEL else None
@@ -71,6 +80,22 @@ def outdated_guesses(tx: Tx, status: HoldStatus, most: int) -> list[bytes]:
         (int(status), most),
     )
     return [key for (key,) in rows]
+
+
+def _proxied_in_flight(tx: Tx, sightings: list[LocatedSighting]) -> list[Hold]:
+    """The earliest first. A proxy makes no span, and hands a reply on while its settlement is still on the way."""
+    starts = [one.span.start for one in sightings]
+    return [hold for hold in holds.in_flight(tx, min(starts), max(starts) + _TO_LEAVE) if not hold.call.span_id]
+
+
+def _began_with(one: LocatedSighting, proxied: list[Hold]) -> Hold | None:
+    """A call whose response id, once it is settled, may show that this span is its own."""
+    if one.span.kind is not Kind.MODEL or not one.sighting.response_id:
+        return None
+    first, last = one.span.start, min(one.span.start + _TO_LEAVE, one.span.end)
+    later = islice(proxied, bisect_left(proxied, first, key=lambda hold: hold.call.started_ns), None)
+    during = takewhile(lambda hold: hold.call.started_ns <= last, later)
+    return next((hold for hold in during if _could_be(one, hold)), None)
 
 
 def _awaited(candidates: list[Hold], during: list[Hold]) -> Hold | None:

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -60,6 +60,10 @@ class Interrupter:
         finally:
             _blocking.reset(token)
 
+    def awaiting_reply(self) -> AbstractContextManager[None]:
+        """Quicker than `awaiting`, but it cancels only once, which is enough for an HTTP library."""
+        return _Cancelling(self) if asyncio._get_running_loop() else self.awaiting()
+
     @contextmanager
     def awaiting(self) -> Iterator[None]:
         import anyio
@@ -101,6 +105,29 @@ class Interrupter:
         finally:
             self._disarm(cut)
             self._halt_if_interrupted()
+
+
+class _Cancelling:
+    def __init__(self, interrupter: Interrupter) -> None:
+        self._interrupter, self._task, self._cancelled = interrupter, asyncio.current_task(), False
+
+    def __enter__(self) -> None:
+        self._interrupter.scope.check()
+        self._interrupter._arm(self._cut)
+
+    def _cut(self) -> None:
+        if task := self._task:
+            task.get_loop().call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self._task and not self._cancelled:
+            self._cancelled = self._task.cancel()
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: object) -> None:
+        self._interrupter._disarm(self._cut)
+        task, self._task = self._task, None
+        if (task and self._cancelled and not task.uncancel()) or isinstance(error, Halt | Exception):
+            self._interrupter.scope.check()
 
 
 def interrupt_stopped() -> None:

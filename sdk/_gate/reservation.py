@@ -63,8 +63,8 @@ class Reservation:
         self._open_in: list[int] = []
 
     def interruptible(self) -> AbstractContextManager[None]:
-        """A kill or a deadline interrupts the code inside this block."""
-        return self.interrupter.blocking() if self.mode is SYNC else self.interrupter.awaiting()
+        """A kill or a deadline interrupts the I/O inside this block."""
+        return self.interrupter.blocking() if self.mode is SYNC else self.interrupter.awaiting_reply()
 
     @property
     def call_id(self) -> str | None:

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NoReturn
 
 from killcord._client.client import Client
@@ -57,8 +58,11 @@ class Scope:
     failed_requests: dict[str, None] = field(default_factory=dict)
     shortfalls: dict[str | None, int] = field(default_factory=dict)
     """By model, the most by which reported input has exceeded the estimate."""
-    _refused: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
     _refusals: int = 0
+
+    @cached_property
+    def _refused(self) -> weakref.WeakSet[object]:
+        return weakref.WeakSet()
 
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self

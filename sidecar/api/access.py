@@ -31,6 +31,23 @@ class Access:
     def admits_agent(self, authorization: str | None) -> bool:
         return self.agent_token is None or _bears(authorization, self.agent_token, self.operator_token)
 
+    def refusal(self, method: str, path: str, headers: dict[str, str], *, admitted: bool = False) -> ApiError | None:
+        """For a request that no agent could have sent. `admitted` says that its token has been checked."""
+        if self.agent_token is None and not names_loopback(headers):
+            return ApiError(403, "foreign_host", "Without KILLCORD_TOKEN the sidecar answers only to loopback names.")
+        if path in _PUBLIC or path.startswith("/console/"):
+            return None
+        if is_from_another_site(headers):
+            return ApiError(403, "foreign_origin", "Pages of other sites cannot use this API.")
+        if not (admitted or self.admits_agent(headers.get("authorization"))):
+            return ApiError(401, "unauthorized", "Send `Authorization: Bearer <token>`, or set KILLCORD_TOKEN.")
+        if method == "POST" and path not in _OTLP:
+            if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+                return ApiError(415, "unsupported_type", "Content-Type must be application/json.")
+            if int(headers.get("content-length", 0)) > MAX_JSON_BYTES:
+                return _too_large()
+        return None
+
     def only_run(self, authorization: str | None) -> str | None:
         """The run that a child process's token is for."""
         if not (self.agent_token and authorization and authorization.startswith("Bearer run.")):
@@ -67,7 +84,7 @@ class Gatekeeper:
         if scope["type"] == "http":
             headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
             run_id = self._access.only_run(headers.get("authorization"))
-            if refusal := self._judge(scope["method"], scope["path"], headers, admitted=run_id is not None):
+            if refusal := self._access.refusal(scope["method"], scope["path"], headers, admitted=run_id is not None):
                 return await refusal.response()(scope, receive, send)
             if run_id is not None:
                 return await self._confine(run_id, scope, receive, send)
@@ -86,22 +103,6 @@ class Gatekeeper:
             return await translate(error).response()(scope, receive, send)
         scope[CONFINED] = True
         return await self._app(scope, again({"type": "http.request", "body": body}, receive), send)
-
-    def _judge(self, method: str, path: str, headers: dict[str, str], *, admitted: bool) -> ApiError | None:
-        if self._access.agent_token is None and not names_loopback(headers):
-            return ApiError(403, "foreign_host", "Without KILLCORD_TOKEN the sidecar answers only to loopback names.")
-        if path in _PUBLIC or path.startswith("/console/"):
-            return None
-        if is_from_another_site(headers):
-            return ApiError(403, "foreign_origin", "Pages of other sites cannot use this API.")
-        if not (admitted or self._access.admits_agent(headers.get("authorization"))):
-            return ApiError(401, "unauthorized", "Send `Authorization: Bearer <token>`, or set KILLCORD_TOKEN.")
-        if method == "POST" and path not in _OTLP:
-            if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-                return ApiError(415, "unsupported_type", "Content-Type must be application/json.")
-            if int(headers.get("content-length", 0)) > MAX_JSON_BYTES:
-                return _too_large()
-        return None
 
 
 def _too_large() -> ApiError:

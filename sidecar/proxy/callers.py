@@ -6,6 +6,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hmac import compare_digest
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +23,7 @@ from killcord.sidecar import listening
 from killcord.sidecar.proxy.errors import ProxyError, is_codex
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-")
+_NAMING = ("killcord-run", "killcord-agent", "killcord-tags", "baggage")
 _TAG = "killcord.tag."
 _REMEMBERED_RUNS = 10_000
 _settling: set[asyncio.Task[None]] = set()
@@ -57,7 +59,7 @@ class Callers:
     fail_open: bool = field(default_factory=context.fails_open)
     _learnt: OrderedDict[str, tuple[dict[str, None], dict[str | None, int]]] = field(default_factory=OrderedDict)
 
-    def admit(self, path: str, headers: Headers) -> tuple[str, list[str]]:
+    def admit(self, path: str, headers: Headers) -> tuple[str, tuple[str, ...]]:
         """The path less any secret; and the run and agents that the caller is bound to, if it is."""
         if listening.is_from_another_site(headers):
             raise ProxyError(403, "foreign_origin", "Pages of other sites cannot use this proxy.")
@@ -68,34 +70,19 @@ class Callers:
                 raise ProxyError(
                     403, "foreign_host", "Without KILLCORD_TOKEN the proxy answers only to loopback names."
                 )
-            return path, []
+            return path, ()
         given = headers.get("killcord-token", "").removeprefix("Bearer ").strip()
         if compare_digest(given.encode(errors="replace"), token.encode()):
-            return path, []
+            return path, ()
         if run_id := run_tokens.run_of(given, token):
-            return path, [run_id]
+            return path, (run_id,)
         raise ProxyError(401, "unauthorized", "Send the agents' token, KILLCORD_TOKEN, in a Killcord-Token header.")
 
-    def identify(self, headers: Headers, bound: list[str]) -> Caller:
-        baggage = _members(headers.get("baggage", ""), properties=True)
+    def identify(self, headers: Headers, bound: tuple[str, ...]) -> Caller:
         found = _TRACEPARENT.match(headers.get("traceparent", ""))
-        session, program = _session(headers)
-        named = bound[0] if bound else headers.get("killcord-run") or baggage.get(context.RUN_ID) or session
+        named, agents, opening = _read(bound, bool(found), _session(headers), *map(headers.get, _NAMING))
         run_id = named or (found[1] if found else new_id())
-        agents = bound[1:] or (_agents(baggage) if baggage.get(context.RUN_ID) == run_id else [])
-        if agent := headers.get("killcord-agent"):
-            agents = [*(other for other in agents if other != agent), agent]
-        tags = {key.removeprefix(_TAG): value for key, value in baggage.items() if key.startswith(_TAG) and value}
-        tags |= _tags(headers.get("killcord-tags", ""))
-        opening = Opening(
-            name=tags.pop("run", program),
-            service=tags.pop("service", None),
-            version=tags.pop("version", None),
-            tags=tags,
-            resumable=bool(named),
-            ends="when_quiet" if named or found else "with_call",
-        )
-        scope = Scope(self.client, run_id, tuple(agents), fail_open=self.fail_open, inherited=True, halts=False)
+        scope = Scope(self.client, run_id, agents, fail_open=self.fail_open, inherited=True, halts=False)
         if named or found:
             self._recall(scope)
         return Caller(scope, opening=opening, trace=(found[1], found[2]) if found else (None, None))
@@ -109,15 +96,39 @@ class Callers:
             self._learnt.popitem(last=False)
 
 
-def _of_command(path: str, secret: str, run_id: str) -> tuple[str, list[str]]:
+@lru_cache(256)
+def _read(
+    bound: tuple[str, ...], traced: bool, session: tuple[str | None, str | None], *naming: str | None
+) -> tuple[str | None, tuple[str, ...], Opening]:
+    """The run that a request names, if it does; its agents; and how to open it. `naming` has the `_NAMING` headers."""
+    run_id, agent, tag_list, baggage_list = naming
+    baggage = _members(baggage_list or "", properties=True)
+    named = bound[0] if bound else run_id or baggage.get(context.RUN_ID) or session[0]
+    agents = bound[1:] or (_agents(baggage) if baggage.get(context.RUN_ID) == named else ())
+    if agent:
+        agents = (*(other for other in agents if other != agent), agent)
+    tags = {key.removeprefix(_TAG): value for key, value in baggage.items() if key.startswith(_TAG) and value}
+    tags |= _tags(tag_list or "")
+    opening = Opening(
+        name=tags.pop("run", session[1]),
+        service=tags.pop("service", None),
+        version=tags.pop("version", None),
+        tags=tags,
+        resumable=bool(named),
+        ends="when_quiet" if named or traced else "with_call",
+    )
+    return named, agents, opening
+
+
+def _of_command(path: str, secret: str, run_id: str) -> tuple[str, tuple[str, ...]]:
     given, _, rest = path[1:].partition("/")
     if not compare_digest(given.encode(errors="replace"), secret.encode()):
         raise ProxyError(404, "not_found", "This proxy serves only the command that `killcord run` started.")
     if not rest.startswith("~"):
-        return f"/{rest}", [run_id]
+        return f"/{rest}", (run_id,)
     segment, _, rest = rest.partition("/")
     try:
-        return f"/{rest}", list(map(str, proxying.run_named(segment)))
+        return f"/{rest}", tuple(map(str, proxying.run_named(segment)))
     except ValueError:
         raise ProxyError(404, "not_found", "The base URL has been changed, and names no run.") from None
 
@@ -153,8 +164,8 @@ def _tags(header: str) -> dict[str, str]:
     return tags
 
 
-def _agents(baggage: dict[str, str]) -> list[str]:
+def _agents(baggage: dict[str, str]) -> tuple[str, ...]:
     try:
-        return list(map(str, json.loads(baggage.get(context.AGENTS, "[]"))))
+        return tuple(map(str, json.loads(baggage.get(context.AGENTS, "[]"))))
     except (RecursionError, TypeError, ValueError):
-        return []
+        return ()

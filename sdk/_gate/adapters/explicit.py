@@ -108,7 +108,7 @@ class Call:
             with (
                 context.entered(reservation.scope),
                 context.guarded(reservation.call_id, trace.set_span_in_context(self._origin.span)),
-                reservation.interruptible(),
+                reservation.interruptible() if reservation.mode is SYNC else reservation.interrupter.awaiting(),
             ):
                 began = True
                 yield
