@@ -6,6 +6,7 @@ They are also out of reach of HTTP instrumentations, proxy settings and the gate
 
 import asyncio
 import socket
+import sys
 import time
 from asyncio import AbstractEventLoop as Loop
 from collections import deque
@@ -84,7 +85,7 @@ class Connections:
         if mode is not SYNC and (loop is None or self._tls):
             return await _in_thread(lambda: run_sync(self.exchange(SYNC, request, timeout)))
         async with asyncio.timeout(timeout) if loop else nullcontext():
-            if idle := self._take():
+            if (idle := self._take()) and _works_here(idle):
                 with suppress(ConnectionError):
                     return await self._exchange(loop, idle, request, timeout)
             fresh = await _in_thread(lambda: self._connect(timeout)) if loop else self._connect(timeout)
@@ -129,6 +130,11 @@ class Connections:
             return self._idle.pop()
         except IndexError:
             return None
+
+
+def _works_here(sock: socket.socket) -> bool:
+    """gevent's sockets work only in the thread that made them."""
+    return not hasattr(sock, "hub") or sock.hub is sys.modules["gevent"].get_hub()
 
 
 async def _in_thread(work: Callable[[], T]) -> T:

@@ -101,8 +101,8 @@ PROVIDER = Provider(
         billable(r"/decisions", ["questions"], "decide"),
     ),
     free=(
-        r":(?:cancel|computeTokens|countTokens|fetchPredictOperation|ping|register|rotateSigningSecret|validate\w+)$"
-        r"|/v1internal:|/(?:auth_tokens|credentials|environments|fileSearchStores|voices|webhooks)"
+        r"[:/](?:cancel|computeTokens|countTokens|fetchPredictOperation|ping|register|rotateSigningSecret|validate\w+)$"
+        r"|/v1internal:|/(?:agents|auth_tokens|credentials|environments|files|fileSearchStores|voices|webhooks)"
     ),
     variables=("GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL"),
     is_its_client=lambda headers: "google-genai" in headers.get("x-goog-api-client", ""),

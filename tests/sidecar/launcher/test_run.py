@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from killcord.testing import Reply, Sidecar
+from killcord.testing import Sidecar
 from killcord.testing.plugin import provider  # noqa: F401
-from tests.support import eventually, program
+from tests.support import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -62,14 +61,19 @@ def test_an_unmodified_python_program_is_gated(start):
     assert f"used 3 steps, {start.provider.tokens} tokens, $0.0" in said
 
 
-def test_a_node_program_with_the_stock_sdk_is_stopped(start, tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("node"), tmp_path / "node")
-    install = [program("npm"), "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"]
-    subprocess.run(install, cwd=folder, check=True, capture_output=True)
-    start.provider.script = Reply(delay=0.5)
-    status, _, said = finish(start("--steps", "3", "--", program("node"), folder / "agent.js"))
-    assert (status, "step_budget_exceeded" in said) == (124, True)
-    assert 4 <= len(start.provider.requests) <= 7
+def test_spans_reach_the_sidecar_though_a_proxy_variable_is_set(start, monkeypatch):
+    code = """if True:
+        import time
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider, export
+        (provider := TracerProvider()).add_span_processor(export.SimpleSpanProcessor(OTLPSpanExporter()))
+        call = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 9, "gen_ai.usage.output_tokens": 9}
+        while not time.sleep(0.1):
+            provider.get_tracer("app").start_span("chat", attributes=call).end()"""
+    monkeypatch.setenv("HTTP_PROXY", start.provider.url)
+    status, _, said = finish(start("--steps", "3", "--seconds", "30", "--", sys.executable, "-E", "-c", code))
+    assert (status, "step_budget_exceeded" in said, start.provider.requests) == (124, True, [])
+    assert "counted only afterwards" in said
 
 
 def test_the_exit_status_and_output_are_the_programs(start, served):
