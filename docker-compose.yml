@@ -1,4 +1,4 @@
-# docker compose up                   the sidecar, Prometheus, Alertmanager and Grafana
+# docker compose up                   the sidecar, the proxy, Prometheus, Alertmanager and Grafana
 # docker compose --profile demo up    the same, with demo traffic that has a bad deploy
 # docker compose --profile fleet up   adds three sidecars that share PostgreSQL and S3-compatible storage
 name: killcord
@@ -52,6 +52,22 @@ services:
     stop_grace_period: 30s
     depends_on:
       secrets: {condition: service_completed_successfully}
+
+  proxy:
+    <<: *server
+    build: .
+    command:
+      - sh
+      - -ec
+      - KILLCORD_TOKEN=$$(cat /run/killcord/agent.token) exec killcord proxy --host 0.0.0.0 --url http://sidecar:4318
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:4319/healthz', timeout=5)"]
+    ports: ["127.0.0.1:4319:4319"]
+    volumes:
+      - agent-token:/run/killcord:ro
+    stop_grace_period: 30s
+    depends_on:
+      sidecar: {condition: service_healthy}
 
   prometheus:
     <<: *server

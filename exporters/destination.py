@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import httpx2
 
+from killcord._gate.hosts import is_loopback
 from killcord.protocol import statuses
-from killcord.protocol.hosts import is_loopback
 from killcord.storage.database import SECOND, Clock
 
 log = logging.getLogger(__name__)

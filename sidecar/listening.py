@@ -3,8 +3,8 @@
 import socket
 from collections.abc import Mapping
 
+from killcord._gate.hosts import is_loopback
 from killcord._gate.target import split
-from killcord.protocol.hosts import is_loopback
 from killcord.sidecar.terminal import CommandError
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}

@@ -1,4 +1,4 @@
-# An agent with a sidecar in each pod, all on one ledger and one history. See docs/fleet.md.
+# An agent with a sidecar and a proxy in each pod, all on one ledger and one history. See docs/fleet.md.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: killcord}
@@ -40,6 +40,21 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: policy, mountPath: /etc/killcord}
+        # For agents in other languages. It listens only inside the pod, and each request needs the agents' token in a
+        # Killcord-Token header. See docs/proxy.md.
+        - name: killcord-proxy
+          image: killcord:0.1.0
+          restartPolicy: Always
+          command: [killcord, proxy, --url, "http://127.0.0.1:4318"]
+          env:
+            - name: KILLCORD_TOKEN
+              valueFrom:
+                secretKeyRef: {name: killcord, key: KILLCORD_TOKEN}
+          startupProbe:
+            exec:
+              command: [python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:4319/healthz')"]
+            periodSeconds: 1
+            failureThreshold: 60
       containers:
         - name: agent
           image: support-agent:1.0.0
@@ -47,6 +62,8 @@ spec:
             - name: KILLCORD_TOKEN
               valueFrom:
                 secretKeyRef: {name: killcord, key: KILLCORD_TOKEN}
+            - {name: OPENAI_BASE_URL, value: "http://127.0.0.1:4319/openai/v1"}
+            - {name: ANTHROPIC_BASE_URL, value: "http://127.0.0.1:4319/anthropic"}
       volumes:
         - {name: data, emptyDir: {sizeLimit: 3Gi}}
         - {name: policy, configMap: {name: killcord}}

@@ -13,7 +13,7 @@ _EITHER_HEADER = zlib.MAX_WBITS | 32
 _FORM_FIELD = re.compile(rb'form-data; name="(\w{1,64})(?:\[\])?"(?:\r\n\r\n([^\r]{0,32000})\r)?')
 
 
-class Unreadable(Exception):
+class UnreadableBody(Exception):
     """The body is damaged or too large, or its coding is not one that can be read here."""
 
 
@@ -36,9 +36,9 @@ def decompressor(coding: str) -> Callable[[bytes], bytes]:
         try:
             data = state.decompress(piece, MAX_DECOMPRESSED)
         except zlib.error as error:
-            raise Unreadable(f"the body is not {coding}") from error
+            raise UnreadableBody(f"the body is not {coding}") from error
         if state.unconsumed_tail:
-            raise Unreadable("the body is too large once it is decompressed")
+            raise UnreadableBody("the body is too large once it is decompressed")
         return data
 
     return decompress
@@ -58,8 +58,8 @@ def decompressed(data: bytes, headers: Headers) -> bytes:
         if not stream.read(1):
             return plain
     except (ImportError, OSError, ValueError) as error:
-        raise Unreadable(f"the body is not readable as {coding}") from error
-    raise Unreadable("the body is too large once it is decompressed")
+        raise UnreadableBody(f"the body is not readable as {coding}") from error
+    raise UnreadableBody("the body is too large once it is decompressed")
 
 
 def form_fields(data: bytes) -> Json:

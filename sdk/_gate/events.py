@@ -20,7 +20,7 @@ _AWS_EVENT_TYPE = re.compile(rb":event-type\x07\0(.)", re.S)
 _AWS_PRELUDE, _AWS_CHECKSUM = 12, 4
 
 
-class Framing(NamedTuple):
+class StreamFormat(NamedTuple):
     ends: Callable[[bytearray, int], list[int]]
     """Where each whole event ends, given how many of the bytes were there at the last look."""
     payload: Callable[[bytes], Any]
@@ -60,11 +60,11 @@ def _array_ends(data: bytearray, _: int) -> list[int]:
     return [len(data)] if whole else []
 
 
-SSE = Framing(lambda data, old: [end.end() for end in _BLANK_LINE.finditer(data, max(0, old - 3))], _sse_payload)
-LINES = Framing(lambda data, old: [end.end() for end in _NEW_LINE.finditer(data, old)], parse)
-AWS = Framing(_aws_ends, _aws_payload)
-ARRAY = Framing(_array_ends, _array_payload)
-OPAQUE = Framing(lambda data, _: [len(data)], lambda _: None)
+SSE = StreamFormat(lambda data, old: [end.end() for end in _BLANK_LINE.finditer(data, max(0, old - 3))], _sse_payload)
+LINES = StreamFormat(lambda data, old: [end.end() for end in _NEW_LINE.finditer(data, old)], parse)
+AWS = StreamFormat(_aws_ends, _aws_payload)
+ARRAY = StreamFormat(_array_ends, _array_payload)
+OPAQUE = StreamFormat(lambda data, _: [len(data)], lambda _: None)
 
 _BY_TYPE = {
     "text/event-stream": SSE,
@@ -74,7 +74,7 @@ _BY_TYPE = {
 }
 
 
-def framing_of(request: ModelRequest, headers: Headers) -> Framing | None:
+def framing_of(request: ModelRequest, headers: Headers) -> StreamFormat | None:
     """None for a reply that is read whole."""
     kind = headers.get("content-type", "").partition(";")[0].strip().lower()
     if framing := _BY_TYPE.get(kind):
@@ -87,7 +87,7 @@ def framing_of(request: ModelRequest, headers: Headers) -> Framing | None:
 
 
 class EventReader:
-    def __init__(self, request: ModelRequest, reading: Reading, framing: Framing = SSE) -> None:
+    def __init__(self, request: ModelRequest, reading: Reading, framing: StreamFormat = SSE) -> None:
         self._request = request
         self._reading = reading
         self._framing = framing

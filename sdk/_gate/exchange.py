@@ -8,10 +8,10 @@ from killcord._client.mode import Mode
 from killcord._gate import bodies
 from killcord._gate.estimates import inputs
 from killcord._gate.estimates.text import estimate_tokens
-from killcord._gate.events import EventReader, Framing, framing_of
+from killcord._gate.events import EventReader, StreamFormat, framing_of
 from killcord._gate.reading import Reading
 from killcord._gate.requests import Edits, ModelRequest
-from killcord._gate.reservation import Origin, Reservation
+from killcord._gate.reservation import CallOrigin, Reservation
 from killcord._gate.target import Headers
 from killcord._gate.values import objects, parse
 from killcord.errors import KillcordError, unretryable
@@ -39,7 +39,7 @@ R = TypeVar("R", bound=Response)
 class Exchange:
     reservation: Reservation
 
-    def __init__(self, mode: Mode, origin: Origin, model: ModelRequest) -> None:
+    def __init__(self, mode: Mode, origin: CallOrigin, model: ModelRequest) -> None:
         self.mode, self.scope, self.model = mode, origin.scope, model
         self.reading = Reading()
         self._origin = origin
@@ -89,7 +89,7 @@ class Exchange:
     async def _receive(self, response: Response, raw: bytes) -> bool:
         """False if the request is to be sent again without our edit."""
         status, data, cap = response.status, raw, self.reservation.output_cap
-        with suppress(bodies.Unreadable):
+        with suppress(bodies.UnreadableBody):
             data = bodies.decompressed(raw, response.headers)
         if status < 300:
             reply = parse(data)
@@ -156,7 +156,7 @@ class Exchange:
 class Relay:
     """A streamed reply. The caller gets each event as it comes, and the last ones once the call is settled."""
 
-    def __init__(self, exchange: Exchange, response: Response, framing: Framing) -> None:
+    def __init__(self, exchange: Exchange, response: Response, framing: StreamFormat) -> None:
         self.exchange, self.framing = exchange, framing
         self._response = response
         self._events: EventReader | None = EventReader(exchange.model, exchange.reading, framing)

@@ -10,7 +10,7 @@ from killcord._gate.estimates import models
 from killcord._gate.estimates.inputs import Input
 from killcord._gate.providers import api, table
 from killcord._gate.providers.table import Route
-from killcord._gate.target import Headers, Target
+from killcord._gate.target import Headers, RequestHead
 from killcord._gate.values import Json, count, dig, name, parse
 from killcord.protocol.budget_api import MAX_CALL_TOKENS
 from killcord.protocol.ids import fingerprint
@@ -38,12 +38,12 @@ class Edits(NamedTuple):
     call_id: str | None = None
 
 
-Signer = Callable[[Target, Edits, bytes], dict[str, str]]
+Signer = Callable[[RequestHead, Edits, bytes], dict[str, str]]
 """Gives the headers that sign a request again, once it has these edits. The bytes are the caller's own body."""
 
 
 class ModelRequest:
-    def __init__(self, route: Route, target: Target, data: bytes, body: Json, model: str | None) -> None:
+    def __init__(self, route: Route, target: RequestHead, data: bytes, body: Json, model: str | None) -> None:
         self.api = api = route.api
         self.target = target
         self.model = model
@@ -77,12 +77,12 @@ class ModelRequest:
 
     @classmethod
     def parse(
-        cls, routes: Sequence[Route], target: Target, data: bytes, signer: Signer | None = None
+        cls, routes: Sequence[Route], target: RequestHead, data: bytes, signer: Signer | None = None
     ) -> "ModelRequest | None":
         """None if the body shows that this is some other service's request."""
         try:
             plain = bodies.decompressed(data, target.headers)
-        except bodies.Unreadable:
+        except bodies.UnreadableBody:
             return cls._unread(routes[0], target, data)
         is_form = target.headers.get("content-type", "").startswith("multipart/")
         body = bodies.form_fields(plain) if is_form else parse(plain)
@@ -96,7 +96,7 @@ class ModelRequest:
         return None
 
     @classmethod
-    def _of(cls, route: Route, target: Target, data: bytes, body: Json) -> "ModelRequest | None":
+    def _of(cls, route: Route, target: RequestHead, data: bytes, body: Json) -> "ModelRequest | None":
         api = route.api
         if api.needs and not any(key in body for key in api.needs):
             return None
@@ -108,7 +108,7 @@ class ModelRequest:
         return None
 
     @classmethod
-    def _unread(cls, route: Route, target: Target, data: bytes) -> "ModelRequest":
+    def _unread(cls, route: Route, target: RequestHead, data: bytes) -> "ModelRequest":
         """The provider may be able to read it, so it is held at a guess: two tokens for each compressed byte."""
         request = cls(route, target, data, {}, name(table.model_in(target.path)))
         request.input_tokens = min(2 * len(data), MAX_CALL_TOKENS)

@@ -27,7 +27,7 @@ Ended = Callable[[Settle, str | None, bool], None]
 
 
 @dataclass
-class Origin:
+class CallOrigin:
     """Who is making a call. The shim reads that from the running code, and the proxy from the request's headers."""
 
     scope: Scope
@@ -46,7 +46,7 @@ class Origin:
 
 
 class Reservation:
-    def __init__(self, mode: Mode, origin: Origin, operation: str, **worst_case: Any) -> None:
+    def __init__(self, mode: Mode, origin: CallOrigin, operation: str, **worst_case: Any) -> None:
         """`worst_case` has the fields of `Reserve` that describe the call."""
         self.mode = mode
         self.scope = scope = origin.scope

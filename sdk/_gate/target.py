@@ -21,7 +21,7 @@ def headers_of(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 @dataclass(slots=True)
-class Target:
+class RequestHead:
     method: str
     url: str
     headers: Headers
@@ -33,7 +33,7 @@ class Target:
     """An operator has said that this server is a provider."""
 
     @classmethod
-    def of(cls, method: str, url: str, headers: Headers, *, named: bool = False) -> "Target":
+    def of(cls, method: str, url: str, headers: Headers, *, named: bool = False) -> "RequestHead":
         return cls(method.upper(), url, headers, *split(url), named)
 
 

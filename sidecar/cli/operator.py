@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from killcord.protocol.hosts import is_loopback
+from killcord._gate.hosts import is_loopback
 from killcord.sidecar.terminal import CommandError
 from killcord.storage.folder import is_served, read_address, read_operator_token
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from killcord._client.client import Client
-from killcord._gate.reservation import Origin
+from killcord._gate.reservation import CallOrigin
 from killcord._gate.target import Headers
 from killcord._runs import context, proxying
 from killcord._runs.scope import Scope
@@ -30,7 +30,7 @@ _settling: set[asyncio.Task[None]] = set()
 
 
 @dataclass
-class Caller(Origin):
+class ProxyCaller(CallOrigin):
     opening: Opening | None = None
     trace: tuple[str, str] | tuple[None, None] = (None, None)
 
@@ -78,14 +78,14 @@ class Callers:
             return path, (run_id,)
         raise ProxyError(401, "unauthorized", "Send the agents' token, KILLCORD_TOKEN, in a Killcord-Token header.")
 
-    def identify(self, headers: Headers, bound: tuple[str, ...]) -> Caller:
+    def identify(self, headers: Headers, bound: tuple[str, ...]) -> ProxyCaller:
         found = _TRACEPARENT.match(headers.get("traceparent", ""))
         named, agents, opening = _read(bound, bool(found), _session(headers), *map(headers.get, _NAMING))
         run_id = named or (found[1] if found else new_id())
         scope = Scope(self.client, run_id, agents, fail_open=self.fail_open, inherited=True, halts=False)
         if named or found:
             self._recall(scope)
-        return Caller(scope, opening=opening, trace=(found[1], found[2]) if found else (None, None))
+        return ProxyCaller(scope, opening=opening, trace=(found[1], found[2]) if found else (None, None))
 
     def _recall(self, scope: Scope) -> None:
         """Each request has a scope of its own, so that a top-up lifts its run's kill. What the gate learns is kept."""

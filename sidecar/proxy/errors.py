@@ -16,7 +16,7 @@ from killcord.errors import BudgetExceeded, Conflict, KillcordError, SidecarRefu
 from killcord.protocol.redaction import error_text
 from killcord.sidecar.proxy.http import server
 from killcord.sidecar.proxy.http.client import Unreachable
-from killcord.sidecar.proxy.http.connection import Message
+from killcord.sidecar.proxy.http.connection import HttpMessage
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class ProxyError(Exception):
             else cls(OVER_BUDGET, "cut_short", str(error))
         )
 
-    def send(self, request: Message, path: str) -> None:
+    def send(self, request: HttpMessage, path: str) -> None:
         headers = request.headers
         # Codex retries every status but 400.
         status = 400 if self.status == OVER_BUDGET and is_codex(headers) else self.status

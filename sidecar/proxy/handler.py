@@ -11,16 +11,16 @@ from killcord._client.mode import ASYNC
 from killcord._gate.exchange import Exchange
 from killcord._gate.providers import table
 from killcord._gate.requests import CALL_HEADER, Edits, ModelRequest, without_our_baggage
-from killcord._gate.target import Headers, Target, split
+from killcord._gate.target import Headers, RequestHead, split
 from killcord.errors import SidecarRefused, SidecarUnavailable
 from killcord.protocol.budget_api import Decision, PassCall
 from killcord.sidecar.proxy import errors, network
-from killcord.sidecar.proxy.callers import Caller, Callers
+from killcord.sidecar.proxy.callers import Callers, ProxyCaller
 from killcord.sidecar.proxy.errors import ProxyError, is_codex
 from killcord.sidecar.proxy.http import server
 from killcord.sidecar.proxy.http.client import Server, Unreachable
-from killcord.sidecar.proxy.http.connection import Message
-from killcord.sidecar.proxy.responses import Response, stream, tunnel
+from killcord.sidecar.proxy.http.connection import HttpMessage
+from killcord.sidecar.proxy.responses import UpstreamResponse, stream, tunnel
 from killcord.sidecar.proxy.upstreams import Upstream
 
 MAX_BODY_BYTES = 64 << 20
@@ -35,10 +35,10 @@ class Handler:
     def __init__(self, callers: Callers, upstreams: Mapping[str, Upstream]) -> None:
         self._callers, self._upstreams = callers, upstreams
         self._servers: dict[str, Server] = {}
-        self._buffered: dict[Message, int] = {}
+        self._buffered: dict[HttpMessage, int] = {}
         self._all_buffered = 0
 
-    async def __call__(self, request: Message) -> None:
+    async def __call__(self, request: HttpMessage) -> None:
         try:
             await self._serve(request)
         except Exception as error:
@@ -46,12 +46,12 @@ class Handler:
         finally:
             self._all_buffered -= self._buffered.pop(request, 0)
 
-    async def _serve(self, request: Message) -> None:
+    async def _serve(self, request: HttpMessage) -> None:
         headers = request.headers
         if request.target == "/healthz":
             return server.respond(request, 200, "OK", [("Content-Type", "application/json")], b'{"status":"ok"}')
         path, bound = self._callers.admit(request.target, headers)
-        target = Target.of(request.method, self._url(path, headers), headers, named=True)
+        target = RequestHead.of(request.method, self._url(path, headers), headers, named=True)
         if request.method == "GET" and headers.get("upgrade", "").lower() == "websocket":
             if is_codex(headers):
                 raise ProxyError(426, "use_http", "Budgets are hard only over HTTP, so Codex falls back to that.")
@@ -81,14 +81,14 @@ class Handler:
             raise ProxyError(400, "invalid_request", "A path may have no `.` or `..` segment, and no fragment.")
         return url
 
-    async def _is_held(self, target: Target) -> bool:
+    async def _is_held(self, target: RequestHead) -> bool:
         """Whether the caller's own gate holds this call."""
         asked = PassCall(id=target.headers[CALL_HEADER], provider=table.server_of(target))
         with suppress(SidecarRefused, *([SidecarUnavailable] if self._callers.fail_open else [])):
             return bool(await self._callers.client.ask(ASYNC, Ask("/v1/calls/pass", asked, Decision)))
         return False
 
-    async def _read(self, request: Message) -> bytes:
+    async def _read(self, request: HttpMessage) -> bytes:
         """Its bytes count, for as long as it is in flight, against the memory that all requests may use."""
         pieces: list[bytes] = []
         while request.pieces or not request.complete:
@@ -101,7 +101,7 @@ class Handler:
                 raise ProxyError(503, "busy", "Too many large requests are in flight. Try again in a moment.")
         return b"".join(pieces)
 
-    async def _guard(self, request: Message, caller: Caller, model: ModelRequest, data: bytes) -> None:
+    async def _guard(self, request: HttpMessage, caller: ProxyCaller, model: ModelRequest, data: bytes) -> None:
         response, body = await Exchange(ASYNC, caller, model).run(
             lambda edits: self._send(request, model.target, edits, edits.body or data),
             lambda error: isinstance(error, Unreachable),
@@ -111,15 +111,15 @@ class Handler:
             return server.respond(request, message.status, message.reason, message.end_to_end(["content-length"]), body)
         return await stream(request, response, body)
 
-    async def _pass(self, request: Message, target: Target, body: bytes | AsyncIterator[bytes]) -> None:
+    async def _pass(self, request: HttpMessage, target: RequestHead, body: bytes | AsyncIterator[bytes]) -> None:
         headers = without_our_baggage(target.headers)
         if any(table.may_be_proxied(route, target) for route in table.routes(target)):
             headers[CALL_HEADER] = target.headers.get(CALL_HEADER)
         await stream(request, await self._send(request, target, Edits(None, headers), body), None)
 
     async def _send(
-        self, request: Message, target: Target, edits: Edits, body: bytes | AsyncIterator[bytes]
-    ) -> Response:
+        self, request: HttpMessage, target: RequestHead, edits: Edits, body: bytes | AsyncIterator[bytes]
+    ) -> UpstreamResponse:
         changed = edits.headers
         if isinstance(body, bytes) and "transfer-encoding" in request.headers:
             changed = changed | {"content-length": str(len(body))}
@@ -128,10 +128,10 @@ class Handler:
         found = _ORIGIN_AND_REST.fullmatch(target.url)
         assert found
         upstream = self._servers.get(found[1]) or self._servers.setdefault(found[1], network.server_at(found[1]))
-        return Response(upstream, await upstream.request(target.method, f"/{found[2]}", fields, body))
+        return UpstreamResponse(upstream, await upstream.request(target.method, f"/{found[2]}", fields, body))
 
 
-async def _pieces(request: Message) -> AsyncIterator[bytes]:
+async def _pieces(request: HttpMessage) -> AsyncIterator[bytes]:
     while piece := await request.read(server.IDLE_SECONDS):
         yield piece
 

@@ -9,8 +9,8 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 from killcord._client.client import Client
 from killcord._client.connections import MAX_REPLY_BYTES, Answer, Connections
 from killcord._client.mode import SYNC, Mode
+from killcord._gate.hosts import is_loopback
 from killcord._gate.target import split
-from killcord.protocol.hosts import is_loopback
 from killcord.sidecar.proxy.http.client import Server
 
 _CA_FILES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")

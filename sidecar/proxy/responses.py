@@ -11,22 +11,22 @@ from killcord._gate import bodies
 from killcord._gate.exchange import Relay
 from killcord._gate.providers import table
 from killcord._gate.reservation import Reservation
-from killcord._gate.target import Headers, Target
+from killcord._gate.target import Headers, RequestHead
 from killcord._gate.values import name
 from killcord._runs.decisions import decide
 from killcord.errors import KillcordError
 from killcord.protocol.budget_api import Bypass
-from killcord.sidecar.proxy.callers import Caller
+from killcord.sidecar.proxy.callers import ProxyCaller
 from killcord.sidecar.proxy.errors import ProxyError
 from killcord.sidecar.proxy.http import server
 from killcord.sidecar.proxy.http.client import Server
-from killcord.sidecar.proxy.http.connection import Message
+from killcord.sidecar.proxy.http.connection import HttpMessage
 
 
-class Response:
+class UpstreamResponse:
     """An upstream's, as the gate reads it."""
 
-    def __init__(self, upstream: Server, message: Message) -> None:
+    def __init__(self, upstream: Server, message: HttpMessage) -> None:
         self._upstream, self.message = upstream, message
         self.status = message.status
         self.headers: Headers = message.headers
@@ -43,7 +43,7 @@ class Response:
         self._upstream.release(self.message)
 
 
-async def stream(request: Message, response: Response, relay: Relay | None) -> None:
+async def stream(request: HttpMessage, response: UpstreamResponse, relay: Relay | None) -> None:
     """The next piece is read only when the client has taken the last, so a slow client slows its provider."""
     client, source, response.room = request.connection, relay or response, math.inf
     outdated = ["content-length", *relay.outdated] if relay else []
@@ -67,7 +67,9 @@ async def stream(request: Message, response: Response, relay: Relay | None) -> N
         await source.close()
 
 
-async def tunnel(request: Message, caller: Caller, target: Target, send: Callable[[], Awaitable[Response]]) -> None:
+async def tunnel(
+    request: HttpMessage, caller: ProxyCaller, target: RequestHead, send: Callable[[], Awaitable[UpstreamResponse]]
+) -> None:
     """A live session over a WebSocket is one step, and a kill ends it. Its tokens are not seen."""
     model, scope = name(parse_qs(urlsplit(target.url).query).get("model", [None])[0]), caller.scope
     step = Reservation(ASYNC, caller, "realtime", model=model, provider=table.server_of(target))
@@ -94,7 +96,7 @@ async def tunnel(request: Message, caller: Caller, target: Target, send: Callabl
         request.connection.transport.close()
 
 
-async def _copy(source: Message, sink: Message) -> None:
+async def _copy(source: HttpMessage, sink: HttpMessage) -> None:
     try:
         while piece := await source.read():
             sink.connection.write(piece)

@@ -1,4 +1,4 @@
-"""The examples in docs/shim.md."""
+"""The examples in docs/shim.md and docs/run.md."""
 
 import re
 import shlex
@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs/shim.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "shim.md").read_text()
 *EXAMPLES, TEST_FILE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
@@ -18,7 +19,7 @@ def test_the_examples_run_in_order(provider, sidecar):
 
 
 def test_the_command_stops_a_runaway(provider, sidecar, tmp_path):
-    [line] = re.findall(r"```sh\nkillcord (.*?)\n```", PAGE)
+    line = re.findall(r"```sh\nkillcord (.*?)\n", (DOCS / "run.md").read_text())[0]
     agent = "import openai\nc = openai.OpenAI()\nwhile True: c.responses.create(model='gpt-4o', input='Go')"
     (tmp_path / "agent.py").write_text(agent)
     arguments = [sys.executable if word == "python" else word for word in shlex.split(line)]

@@ -15,7 +15,7 @@ from typing import Any
 
 from killcord._gate.providers import table
 from killcord._gate.requests import Edits, Signer
-from killcord._gate.target import Target, split
+from killcord._gate.target import RequestHead, split
 from killcord.errors import KillcordError
 
 _REMEMBERED = 1024
@@ -34,12 +34,12 @@ def sign(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> None:
             _signers.popitem(last=False)
 
 
-def signer_of(target: Target) -> Signer | None:
+def signer_of(target: RequestHead) -> Signer | None:
     add_auth = _signers.get(target.headers.get("authorization", ""))
     return partial(_sign_again, add_auth) if add_auth else None
 
 
-def _sign_again(add_auth: Callable[[Any], None], target: Target, edits: Edits, own_body: bytes) -> dict[str, str]:
+def _sign_again(add_auth: Callable[[Any], None], target: RequestHead, edits: Edits, own_body: bytes) -> dict[str, str]:
     names = "".join(_SIGNED_HEADERS.findall(target.headers["authorization"])).split(";")
     edited = {**target.headers, **edits.headers}
     headers = {name: edited[name] for name in names if edited.get(name) is not None}

@@ -9,12 +9,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from killcord._gate.adapters.outgoing import examined
+from killcord._gate.hosts import provider_at
 from killcord._gate.providers import table
-from killcord._gate.target import Target, headers_of
+from killcord._gate.target import RequestHead, headers_of
 from killcord._runs import context, proxying
 from killcord._runs.decisions import report_bypass
 from killcord._runs.scope import Scope
-from killcord.protocol.hosts import provider_at
 
 _METHODS = (b"POST ", b"GET /", b"PUT /", b"HEAD ", b"PATCH", b"DELET")
 _HEAD_BYTES = 16_384
@@ -58,16 +58,16 @@ def _examine(scope: Scope, connection: Any, provider: str | None, head: bytes | 
         report_bypass(scope, target.host, call=True)
 
 
-def _target(head: bytes) -> Target | None:
+def _target(head: bytes) -> RequestHead | None:
     first, *lines = head.partition(b"\r\n\r\n")[0].decode("latin-1").split("\r\n")
     if not (found := _REQUEST_LINE.fullmatch(first)):
         return None
     headers = headers_of((name, value.strip()) for name, _, value in (line.partition(":") for line in lines))
     url = f"http://{headers.get('host', '')}{found[2]}" if found[2].startswith("/") else found[2]
-    return Target.of(found[1], url, headers)
+    return RequestHead.of(found[1], url, headers)
 
 
-def _is_proxied(target: Target) -> bool:
+def _is_proxied(target: RequestHead) -> bool:
     return "killcord-run" in target.headers or proxying.upstream_of(target.url) is not None
 
 

@@ -107,6 +107,8 @@ def respond(original: Callable[[], HTTPResponse], connection: HTTPConnection, ar
 
     async def send(edits: Edits) -> _Response:
         nonlocal written
+        if written:
+            connection.close()  # The server may be about to close it, after its refusal of the first try.
         written = False
         _write(connection, request, body, edits)
         written = True
@@ -145,7 +147,10 @@ def _write(connection: HTTPConnection, request: _Request, body: bytes, edits: Ed
 
 def _is_closed(sock: Any) -> bool:
     poll = select.poll()
-    poll.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    try:
+        poll.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    except TypeError:
+        return False  # A test's stand-in for a socket.
     return bool(poll.poll(0))
 
 

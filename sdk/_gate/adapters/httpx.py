@@ -11,7 +11,7 @@ from killcord._gate.adapters.outgoing import Outgoing
 from killcord._gate.adapters.streams import Stream
 from killcord._gate.providers import table
 from killcord._gate.requests import Edits, without_our_baggage
-from killcord._gate.target import Headers, Target, headers_of, split
+from killcord._gate.target import Headers, RequestHead, headers_of, split
 from killcord._runs import context
 from killcord._runs.scope import Scope
 
@@ -73,7 +73,7 @@ def _edited(http: Any, request: Any, edits: Edits) -> Any:
     return http.Request(request.method, request.url, headers=headers, extensions=request.extensions, **content)
 
 
-def _passed_on(target: Target) -> Edits:
+def _passed_on(target: RequestHead) -> Edits:
     """Puts the run in the baggage, if KILLCORD_PROPAGATE_TO names the host."""
     named = {host.strip().lower() for host in os.environ.get("KILLCORD_PROPAGATE_TO", "").split(",")}
     if not (target.host and named & {target.host, f"{target.host}:{target.port}"}):

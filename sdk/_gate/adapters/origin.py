@@ -4,7 +4,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from killcord._gate.reservation import Ended, Origin
+from killcord._gate.reservation import CallOrigin, Ended
 from killcord._runs import context, tracing
 from killcord._runs.scope import Scope
 from killcord.protocol.budget_api import Reserve, Settle
@@ -18,7 +18,7 @@ _USAGE_ATTRIBUTES = {
 }
 
 
-class RunningCode(Origin):
+class RunningCode(CallOrigin):
     def __init__(self, scope: Scope) -> None:
         self._mark = context.mark.get()
         self.span: trace.Span = trace.INVALID_SPAN

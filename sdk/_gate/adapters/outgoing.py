@@ -10,7 +10,7 @@ from killcord._gate.adapters.origin import RunningCode
 from killcord._gate.exchange import Exchange, R, Relay
 from killcord._gate.providers import table
 from killcord._gate.requests import CALL_HEADER, Edits, ModelRequest, without_our_baggage
-from killcord._gate.target import Target, headers_of
+from killcord._gate.target import RequestHead, headers_of
 from killcord._runs import context, proxying
 from killcord._runs.scope import Scope
 
@@ -25,7 +25,7 @@ class Outgoing:
         self._scope, self._covering = scope, context.open_guard()
         upstream = proxying.upstream_of(url)
         self._proxied = upstream is not None
-        self.target = Target.of(method, upstream or url, headers_of(headers), named=self._proxied)
+        self.target = RequestHead.of(method, upstream or url, headers_of(headers), named=self._proxied)
         self.routes = [] if self._covering else table.routes(self.target)
 
     def model(self, data: bytes) -> ModelRequest | None:

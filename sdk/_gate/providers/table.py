@@ -5,10 +5,10 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from killcord._gate.hosts import provider_at
 from killcord._gate.providers import anthropic, bedrock, cohere, gemini, ollama, openai
 from killcord._gate.providers.api import VERSION, Api, Provider, billable
-from killcord._gate.target import Target, split
-from killcord.protocol.hosts import provider_at
+from killcord._gate.target import RequestHead, split
 
 PROVIDERS = (
     openai.PROVIDER,
@@ -36,12 +36,12 @@ class Route(NamedTuple):
     anywhere: bool
 
 
-def server_of(target: Target) -> str | None:
+def server_of(target: RequestHead) -> str | None:
     """The provider that runs this server, if that is known. Prices differ between providers of one model."""
     return provider_at(target.host) or ("ollama" if target.port == ollama.PORT else None)
 
 
-def routes(target: Target) -> list[Route]:
+def routes(target: RequestHead) -> list[Route]:
     """The billable APIs that a request may be for. Its body decides among them. Empty for all other traffic."""
     if target.method != "POST":
         return []
@@ -70,7 +70,7 @@ def is_free(path: str) -> bool:
     return any(re.search(provider.free, path) for provider in PROVIDERS)
 
 
-def is_known(route: Route, target: Target) -> bool:
+def is_known(route: Route, target: RequestHead) -> bool:
     """Whether the server is a provider's, the provider's client sent it, or it goes to that client's base URL."""
     if target.named or server_of(target) or route.provider.is_its_client(target.headers):
         return True
@@ -81,7 +81,7 @@ def is_known(route: Route, target: Target) -> bool:
     )
 
 
-def may_be_proxied(route: Route, target: Target) -> bool:
+def may_be_proxied(route: Route, target: RequestHead) -> bool:
     """A killcord proxy's base URL has a name in its path."""
     return bool(route.base) and not _FIRST_VERSION.match(route.base) and not provider_at(target.host)
 

@@ -12,7 +12,7 @@ function guard() {
   const run = JSON.parse(process.env.KILLCORD_RUN);
   const proxy = JSON.parse(process.env.KILLCORD_PROXY || "null");
   const token = process.env.KILLCORD_TOKEN || run.token;
-  const providers = new RegExp(`^(?:${Object.keys(require("../../protocol/providers.json")).join("|")})$`);
+  const providers = new RegExp(`^(?:${Object.keys(require("../../_gate/providers/hosts.json")).join("|")})$`);
   const modelPaths = /(\/chat\/completions|\/v1\/(responses|completions|embeddings)|[gG]enerateContent|\/converse(-stream)?)$/;
   const freePaths = /(count_?[tT]okens|\/files|\/cancel|\/traces\/ingest|\/token)$/;
   const plainRequest = { "http:": http.request, "https:": https.request };

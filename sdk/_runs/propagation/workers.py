@@ -68,7 +68,7 @@ def _carry(function: Callable[..., Any], scope: Scope | None) -> Carried:
 def start_thread(original: Callable[..., Any], worker: Any, args: Any, kwargs: Any) -> Any:
     """A thread or process started in a run belongs to it."""
     # The process's own run needs no carrying, and a server's threads must not be tied to one request's run.
-    if scope := entries.innermost():
+    if (scope := entries.innermost()) and not worker.name.startswith("killcord-"):
         worker.run = _carry(worker.run, scope)
     return original(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import httptools
 
 from killcord._gate.target import split
-from killcord.sidecar.proxy.http.connection import Connection, Fields, Message, chunk, head
+from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessage, chunk, head
 
 CONNECT_SECONDS = 30
 _IDLE_SECONDS = 15
@@ -32,7 +32,7 @@ class Server:
 
     async def request(
         self, method: str, target: str, fields: Fields, body: bytes | AsyncIterable[bytes] = b""
-    ) -> Message:
+    ) -> HttpMessage:
         """The response, once its head has come. Give it back with `release`. A body of no stated length is chunked."""
         connection = self.take() or await self.connect()
         fields = [("Host", self._authority), *fields]
@@ -53,7 +53,7 @@ class Server:
             response.complete, response.keep_alive = True, False
         return response
 
-    def release(self, response: Message) -> None:
+    def release(self, response: HttpMessage) -> None:
         """Only the first call for a response does anything."""
         connection, first, response.released = response.connection, not response.released, True
         if first and response.complete and response.keep_alive and connection.is_idle and not connection.is_full:

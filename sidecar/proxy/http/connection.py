@@ -17,7 +17,7 @@ _OF_ONE_HOP |= {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
 Fields = list[tuple[str, str]]
 
 
-class Malformed(ConnectionError):
+class MalformedHttp(ConnectionError):
     pass
 
 
@@ -31,7 +31,7 @@ def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-class Message:
+class HttpMessage:
     """A request or a response, from the end of its head on."""
 
     method = reason = version = ""
@@ -68,15 +68,15 @@ class Connection(asyncio.Protocol):
         """`parser` is httptools' class for requests, or for responses."""
         self._parser = parser(self)
         self._loop = asyncio.get_running_loop()
-        self._parsing: Message | None = None
-        self._arrived: deque[Message] = deque()
+        self._parsing: HttpMessage | None = None
+        self._arrived: deque[HttpMessage] = deque()
         self._in_head, self._head_bytes, self._unread = True, 0, 0
         self._paused = self._tunnelled = False
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
         self.error: OSError | None = None
 
-    async def next_message(self, timeout: float | None = None) -> Message:
+    async def next_message(self, timeout: float | None = None) -> HttpMessage:
         while not self._arrived:
             await self.wait(timeout)
         self.took(0)
@@ -138,10 +138,10 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            self.error = self.error or Malformed("it is not HTTP/1.1")
+            self.error = self.error or MalformedHttp("it is not HTTP/1.1")
         self._head_bytes = self._head_bytes + len(data) if self._in_head and self._parsing else 0
         if self._head_bytes > MAX_HEAD_BYTES:
-            self.error = Malformed(f"its headers have more than {MAX_HEAD_BYTES >> 10} KiB")
+            self.error = MalformedHttp(f"its headers have more than {MAX_HEAD_BYTES >> 10} KiB")
         if not self._paused and (self.error or self._unread >= _MAX_UNREAD_BYTES or len(self._arrived) > 2):
             self._paused = True
             self.transport.pause_reading()
@@ -158,7 +158,7 @@ class Connection(asyncio.Protocol):
             self._parser, self._parsing = type(self._parser)(self), None
             rest = head(f"{message.method} {message.target} HTTP/1.1", fields) + rest
             if message.method in ("", "CONNECT"):
-                self.error, rest = Malformed("it asks for a tunnel"), b""
+                self.error, rest = MalformedHttp("it asks for a tunnel"), b""
         if rest:
             self.data_received(rest)
 
@@ -181,7 +181,7 @@ class Connection(asyncio.Protocol):
     # httptools calls these.
 
     def on_message_begin(self) -> None:
-        self._parsing, self._in_head = Message(self), True
+        self._parsing, self._in_head = HttpMessage(self), True
 
     def on_url(self, piece: bytes) -> None:
         assert self._parsing
@@ -218,5 +218,5 @@ class Connection(asyncio.Protocol):
             self._parsing.complete, self._parsing = True, None
 
 
-def _switches(message: Message) -> bool:
+def _switches(message: HttpMessage) -> bool:
     return message.method in ("GET", "") and message.headers.get("upgrade", "").lower() == "websocket"

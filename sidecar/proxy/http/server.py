@@ -9,22 +9,22 @@ from typing import Any
 
 import httptools
 
-from killcord.sidecar.proxy.http.connection import Connection, Fields, Malformed, Message, chunk, head
+from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessage, MalformedHttp, chunk, head
 
 IDLE_SECONDS = 300
 """For a request to begin or go on, and for a client to take more of a response."""
 _LINGER_SECONDS = 5
 
-Handle = Callable[[Message], Awaitable[None]]
+Handle = Callable[[HttpMessage], Awaitable[None]]
 
 
-def respond(request: Message, status: int, reason: str, fields: Fields, body: bytes) -> None:
+def respond(request: HttpMessage, status: int, reason: str, fields: Fields, body: bytes) -> None:
     """`fields` must not state a length."""
     first = head(f"HTTP/1.1 {status} {reason}", [*fields, ("Content-Length", str(len(body))), *_closing(request)])
     request.connection.write(first if request.method == "HEAD" else first + body)
 
 
-def begin(request: Message, response: Message, fields: Fields) -> Callable[[bytes], None]:
+def begin(request: HttpMessage, response: HttpMessage, fields: Fields) -> Callable[[bytes], None]:
     """Send this head now. Returns what writes a piece of the body, and ends it when given an empty one."""
     connection = request.connection
     bodiless = request.method == "HEAD" or response.status in (101, 204, 304)
@@ -38,7 +38,7 @@ def begin(request: Message, response: Message, fields: Fields) -> Callable[[byte
     return (lambda piece: connection.write(chunk(piece))) if chunked else connection.write
 
 
-def _closing(request: Message) -> Fields:
+def _closing(request: HttpMessage) -> Fields:
     request.keep_alive &= request.complete
     if request.keep_alive:
         return [] if request.version == "1.1" else [("Connection", "keep-alive")]
@@ -75,9 +75,11 @@ class _Client(Connection):
                     await request.read(_LINGER_SECONDS)
                 if not request.keep_alive:
                     break
-        except Malformed as error:
+        except MalformedHttp as error:
             with suppress(OSError):
-                respond(Message(self), 400, "Bad Request", [], f"killcord cannot read this request: {error}.".encode())
+                respond(
+                    HttpMessage(self), 400, "Bad Request", [], f"killcord cannot read this request: {error}.".encode()
+                )
         except OSError:
             pass
         finally:

@@ -9,7 +9,7 @@ from killcord._gate.events import EventReader
 from killcord._gate.providers.table import PROVIDERS, Route, routes_at
 from killcord._gate.reading import Reading
 from killcord._gate.requests import ModelRequest
-from killcord._gate.target import Target
+from killcord._gate.target import RequestHead
 from killcord.testing import Reply, Request, ToolCall
 from killcord.testing.formats import FORMATS
 
@@ -29,7 +29,7 @@ def events(api, reply):
 
 def parsed(path, body):
     return ModelRequest.parse(
-        routes_at(path), Target.of("POST", f"http://127.0.0.1{path}", {}), json.dumps(body).encode()
+        routes_at(path), RequestHead.of("POST", f"http://127.0.0.1{path}", {}), json.dumps(body).encode()
     )
 
 
@@ -84,6 +84,6 @@ def test_a_request_of_any_shape_has_a_worst_case_and_takes_a_cap():
     for _ in range(600):
         route = chance.choice(routes)
         shaped = {key: mutated(value, chance) for key, value in body.items()}
-        request = ModelRequest(route, Target.of("POST", "http://127.0.0.1/", {}), b"", shaped, "m")
+        request = ModelRequest(route, RequestHead.of("POST", "http://127.0.0.1/", {}), b"", shaped, "m")
         assert request.worst_case()["input_tokens"] > 0
         assert b":777" in request.edits(777, None).body

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 
 from killcord.protocol.ids import new_id
 from killcord.testing import MockProvider, Reply, Sidecar, ToolCall
-from tests.programs import FRAMEWORKS, frameworks_python, node_folder, offline
+from tests.programs import FRAMEWORKS, ROOT, frameworks_python, node_folder, offline
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -153,10 +154,25 @@ def test_gemini_cli_with_only_a_key_gets_no_variable_that_changes_its_log_in(run
 
 def test_claude_code_on_bedrock_is_told_to_be_soft_and_is_stopped_by_its_telemetry(run, provider):
     provider.script = lambda request: Reply(tool_calls=keep_going(request).tool_calls, delay=0.5)
-    code, said, status = run("--steps 3", *CLAUDE, CLAUDE_CODE_USE_BEDROCK="1")
+    code, said, status = run("--steps 7", *CLAUDE, CLAUDE_CODE_USE_BEDROCK="1")
     assert (code, "its limits are soft" in said, status.bypassed) == (124, True, ["Claude Code on Bedrock"]), said
-    assert 4 <= status.used.steps <= sum(request.api == "invoke" for request in provider.requests) <= 6
+    assert 8 <= status.used.steps <= sum(request.api == "invoke" for request in provider.requests) <= 10
     assert status.used.tool_calls >= 3
+
+
+@pytest.mark.parametrize("limit", ["steps", "tool_calls"])
+def test_the_documented_hook_stops_claude_code_with_no_proxy(provider, node, tmp_path, limit):
+    provider.script = lambda request: Reply(tool_calls=keep_going(request).tool_calls, delay=0.4)
+    policy = f"budgets: [{{name: two, per: run, limits: {{{limit}: 2}}}}]"
+    [settings] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/otlp.md").read_text(), re.S)
+    with Sidecar(tmp_path / "data", policy=policy, env={"KILLCORD_TOKEN": "agents"}) as own:
+        write(tmp_path / ".claude/settings.json", settings.replace("http://127.0.0.1:4318", own.url))
+        env = {"KILLCORD_TOKEN": "agents", "OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer agents"}
+        command = [node / "node_modules/.bin/claude", *CLAUDE[1:], "--max-turns", "12", "--output-format", "json"]
+        env = offline(tmp_path) | env | {"NO_PROXY": "127.0.0.1"}
+        done = subprocess.run(command, env=env, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
+        assert own.status(json.loads(done.stdout)["session_id"]).kill.budget == "two"
+    assert len(provider.requests) < 9
 
 
 def test_a_node_program_that_goes_around_the_proxy_is_marked_and_warned_of_once(run, node):
@@ -178,7 +194,8 @@ def test_a_variable_that_the_user_had_not_set_is_seen_only_by_programs_that_need
         "python": "import os, subprocess; print(os.getenv('OPENAI_BASE_URL'), flush=True); "
         "subprocess.run('echo $OPENAI_BASE_URL', shell=True); os.system('echo $OPENAI_BASE_URL')",
         "node": "console.log(process.env.OPENAI_BASE_URL ?? 'None'); const c = require('child_process'), "
-        "o = {stdio: 'inherit', shell: true}; c.execSync('echo $OPENAI_BASE_URL', o); c.spawn('echo $OPENAI_BASE_URL', o)",
+        "o = {stdio: 'inherit', shell: true}; c.execSync('echo $OPENAI_BASE_URL', o);"
+        "c.spawn('echo $OPENAI_BASE_URL', o)",
     }
     command = [sys.executable, "-c"] if language == "python" else ["node", "-e"]
     _, said, _ = run("", *command, code[language], OPENAI_BASE_URL=None)

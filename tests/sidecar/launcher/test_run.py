@@ -125,6 +125,18 @@ def test_python_from_another_environment(start, tmp_path, installed):
     assert (status, out, len(start.provider.requests)) == ((124, "", 2) if installed else (0, "fine\n", 0))
 
 
+def test_python_with_no_killcord_is_held_by_the_proxy_and_marked_if_it_goes_around(start, tmp_path):
+    venv.create(tmp_path / "venv")
+    code = """if True:
+        import os, sys, urllib.request
+        sys.audit("socket.getaddrinfo", "bedrock-runtime.us-east-1.amazonaws.com", 443, 0, 0, 0)
+        while True:
+            urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/responses", b'{"model": "o3", "input": "Hi"}')"""
+    status, _, said = finish(start("--steps", "2", "--", tmp_path / "venv/bin/python", "-c", code))
+    assert (status, len(start.provider.requests), said.count("its limits are not hard")) == (124, 2, 1)
+    assert "It went around the gate, to bedrock-runtime.us-east-1.amazonaws.com" in said
+
+
 def test_a_sidecar_is_started_on_demand_and_stopped_by_the_last_to_need_it(start, tmp_path):
     data, waiting = tmp_path / "data", ["--", "sh", "-c", "echo $KILLCORD_URL; read line; exit 0"]
     first, second = start(*waiting, data=data), start(*waiting, data=data)

@@ -1,8 +1,11 @@
 """Budgets through the proxy, with the providers' own clients, and the mock's log as the truth."""
 
+import re
+import subprocess
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -21,7 +24,7 @@ from killcord.testing import Reply, ToolCall
 from tests import otlp
 from tests.proxy import proxy_for
 from tests.sdk.clients import CLAUDE, MESSAGES, WAYS, Asker, chat
-from tests.support import eventually
+from tests.support import eventually, program
 
 BODY = {"model": "gpt-4o", "messages": MESSAGES}
 
@@ -106,6 +109,15 @@ def test_a_caller_that_hangs_up_ends_its_call(proxy, provider, sidecar):
         next(stream)
     eventually(lambda: provider.requests[0].disconnected)
     assert settled(sidecar, run_id).used.steps == 1
+
+
+def test_the_example_in_the_docs(proxy, provider, sidecar):
+    page = (Path(__file__).parents[3] / "docs/proxy.md").read_text()
+    script = re.findall(r"```sh\n(curl.*?)```", page, re.S)[0].replace("http://127.0.0.1:4319", proxy.url)
+    program("curl")
+    assert "Done." in subprocess.check_output(["sh", "-ec", script], text=True)
+    status = settled(sidecar, "order-17/review")
+    assert (status.tags, status.service, status.agents["reviewer"].used.steps) == ({"tenant": "acme"}, "support", 1)
 
 
 def test_a_top_up_lets_a_killed_run_go_on(proxy, sidecar):

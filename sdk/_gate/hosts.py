@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-PROVIDERS: dict[str, str] = json.loads(Path(__file__).with_name("providers.json").read_bytes())
+PROVIDERS: dict[str, str] = json.loads((Path(__file__).parent / "providers/hosts.json").read_bytes())
 """By a pattern for the host's name. The script that Node programs preload reads the same file."""
 
 
