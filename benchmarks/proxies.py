@@ -1,4 +1,7 @@
-"""`killcord proxy`, with budgets enforced, beside Portkey's gateway. Their provider answers at once."""
+"""`killcord proxy`, with budgets enforced, beside Portkey's gateway. Their provider answers at once.
+
+`make bench` runs that. `python -m benchmarks.proxies` shows instead whether ingest stalls a stream.
+"""
 
 import asyncio
 import itertools
@@ -12,12 +15,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.connection import Connection as Pipe
 
 import httptools
+import openai
 import uvloop
 
 from benchmarks import clients, gate_overhead, peers
-from benchmarks.driver import JSON, Connection, metrics, rate
+from benchmarks.driver import JSON, Connection, metrics, percentile, rate
+from killcord.testing import MockProvider, Reply
 
 CLIENTS = 32
 _MESSAGES = [{"role": "user", "content": gate_overhead.SENTENCE * 4}]
@@ -79,8 +85,9 @@ def killcord_proxy(sidecar: str, upstream: str) -> Iterator[peers.Peer]:
             process.terminate()
 
 
-def caller(url: str, prefix: str, headers: str) -> clients.Client:
-    connection = Connection(url, f"Authorization: Bearer mock\r\n{headers.format(run=secrets.token_hex(8))}")
+def caller(url: str, prefix: str, headers: dict[str, str]) -> clients.Client:
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    connection = Connection(url, f"Authorization: Bearer mock\r\n{lines.format(run=secrets.token_hex(8))}")
 
     async def call() -> int:
         status, reply = await connection.post(f"{prefix}/v1/chat/completions", _REQUEST, JSON)
@@ -91,28 +98,20 @@ def caller(url: str, prefix: str, headers: str) -> clients.Client:
 
 
 def measure(seconds: float) -> tuple[dict[str, float], dict[str, float]]:
-    """By way: the milliseconds added to one client's calls, and the calls a second of 32 clients."""
+    """By way: the milliseconds added to the openai client's calls, and the calls a second of 32 clients."""
 
-    async def median(call: clients.Client) -> float:
-        took = []
-        for _ in range(200):
-            began = time.perf_counter()
-            await call()
-            took.append((time.perf_counter() - began) * 1000)
-        await asyncio.sleep(0.1)
-        return statistics.median(took)
-
-    async def take_turns() -> tuple[dict[str, float], dict[str, float]]:
-        """Each way meets the same noise. The first turn is left out, since Node compiles its code as it runs."""
+    async def rates() -> list[dict[str, float]]:
+        """The first turn is left out, since Node compiles its code as it runs."""
         crowds = {name: [caller(*way) for _ in range(CLIENTS)] for name, way in ways.items()}
-        rates = [{name: await rate(crowd, seconds / 8) for name, crowd in crowds.items()} for _ in range(6)][1:]
-        direct = caller(upstream, "", "")
-        times = [
-            {name: await median(crowd[0]) - await median(direct) for name, crowd in crowds.items()} for _ in range(9)
-        ]
-        return tuple(
-            {name: statistics.median(turn[name] for turn in turns) for name in ways} for turns in (times, rates)
-        )
+        return [{name: await rate(crowd, seconds / 8) for name, crowd in crowds.items()} for _ in range(6)][1:]
+
+    def client(url: str, prefix: str, headers: dict[str, str]) -> openai.OpenAI:
+        return openai.OpenAI(base_url=f"{url}{prefix}/v1", api_key="mock", default_headers=headers)
+
+    def median(asking: openai.OpenAI) -> float:
+        took = statistics.median(gate_overhead.milliseconds(asking, _MESSAGES[0]["content"], 0) for _ in range(50))
+        time.sleep(0.05)
+        return took
 
     with (
         provider() as upstream,
@@ -121,11 +120,53 @@ def measure(seconds: float) -> tuple[dict[str, float], dict[str, float]]:
         peers.portkey() as theirs,
     ):
         ways = {
-            "a run's call": (ours.url, "/openai", "Killcord-Run: {run}\r\nKillcord-Tags: tenant=acme\r\n"),
-            "a call with no run": (ours.url, "/openai", "Killcord-Tags: tenant=acme\r\n"),
-            "Portkey": (theirs.url, "", f"x-portkey-provider: openai\r\nx-portkey-custom-host: {upstream}/v1\r\n"),
+            "a run's call": (ours.url, "/openai", {"Killcord-Run": "{run}", "Killcord-Tags": "tenant=acme"}),
+            "a call with no run": (ours.url, "/openai", {"Killcord-Tags": "tenant=acme"}),
+            "Portkey": (theirs.url, "", {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{upstream}/v1"}),
         }
-        found = uvloop.run(take_turns())
-        time.sleep(2)
+        served = uvloop.run(rates())
+        time.sleep(3)
+        # They take turns, 50 calls each, so that all meet the same noise.
+        direct, proxied = client(upstream, "", {}), {name: client(*way) for name, way in ways.items()}
+        added = [{name: median(one) - median(direct) for name, one in proxied.items()} for _ in range(int(seconds) + 1)]
         assert metrics(sidecar.url)["killcord_cost_usd_total"] > 0, "the proxy charged nothing"
-    return found
+    return tuple({name: statistics.median(turn[name] for turn in turns) for name in ways} for turns in (added, served))
+
+
+def _paced(parent: Pipe) -> None:
+    with MockProvider(Reply("x" * 500, chunks=500, chunk_delay=0.01)) as mock:
+        parent.send(mock.url)
+        parent.recv()
+
+
+def _ingest(url: str) -> None:
+    bodies = clients.stocked(600)
+    uvloop.run(rate([clients.exporter(url, bodies) for _ in range(6)], 600))
+
+
+def stalls() -> Iterator[tuple[str, float, float]]:
+    """The p99 and the longest gap, in milliseconds, in a stream whose events are 10 ms apart."""
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    spawn.Process(target=_paced, args=[theirs], daemon=True).start()
+    upstream = ours.recv()
+    with clients.sidecar() as sidecar, killcord_proxy(sidecar.url, upstream) as proxy:
+
+        def gaps(url: str) -> tuple[float, float]:
+            asking = openai.OpenAI(base_url=f"{url}/v1", api_key="mock").chat.completions
+            times = [time.perf_counter() for _ in asking.create(model="gpt-4o", messages=_MESSAGES, stream=True)]
+            found = [(later - earlier) * 1000 for earlier, later in itertools.pairwise(times)]
+            return percentile(found, 99), max(found)
+
+        yield "through the proxy", *gaps(f"{proxy.url}/openai")
+        (load := spawn.Process(target=_ingest, args=[sidecar.url], daemon=True)).start()
+        while not metrics(sidecar.url)["killcord_calls_total"] > 1000:
+            time.sleep(0.5)
+        yield "through the proxy, at full ingest", *gaps(f"{proxy.url}/openai")
+        yield "direct, at full ingest", *gaps(upstream)
+        load.kill()
+
+
+if __name__ == "__main__":
+    for way, p99, longest in stalls():
+        print(f"{way:36}p99 {p99:5.1f} ms, longest {longest:5.1f} ms")

@@ -4,7 +4,6 @@ Run it with `python -m tests.faults.fuzz TARGET [-max_total_time=60]`. Further o
 """
 
 import asyncio
-import json
 import logging
 import sys
 import tempfile
@@ -14,7 +13,6 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["killcord"]):
-    from killcord._gate.events import EventReader
     from killcord._gate.reading import Reading
     from killcord.budgets.policy.file import PolicyError, parse_policy
     from killcord.collector.content import drop_content
@@ -84,17 +82,17 @@ def policy(_):
 
 
 def streams(_):
-    requests = [gate.parsed(path, gate.BODY) for path in gate.PATHS.values()]
+    seeds, readers = zip(
+        *(gate.streamed(api, Reply(tool_calls=[ToolCall("search", {"q": 1})])) for api in gate.PATHS), strict=True
+    )
 
     def target(data):
-        for request in requests:
-            reader = EventReader(request, reading := Reading())
+        for new_reader in readers:
+            reader = new_reader(reading := Reading())
             assert reader.feed(data[:50]) + reader.feed(data[50:]) + reader.rest() == data
             reading.tool_fingerprints()
 
-    reply = Reply(tool_calls=[ToolCall("search", {"q": 1})])
-    events = (gate.events(api, reply) for api in gate.PATHS)
-    return target, [b"".join(b"data: %s\n\n" % json.dumps(event).encode() for event in each) for each in events]
+    return target, seeds
 
 
 TARGETS = {target.__name__: target for target in (traces, traces_as_json, logs, metrics, policy, streams)}

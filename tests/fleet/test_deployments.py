@@ -78,5 +78,5 @@ def test_the_kubernetes_example_is_valid():
 
 def test_kubernetes_restarts_no_sidecar_for_its_ledgers_trouble():
     _, deployment = yaml.safe_load_all((ROOT / "examples/kubernetes/agent.yaml").read_text())
-    (sidecar,) = deployment["spec"]["template"]["spec"]["initContainers"]
+    sidecar, _ = deployment["spec"]["template"]["spec"]["initContainers"]
     assert "/healthz" not in str([sidecar["startupProbe"], sidecar.get("livenessProbe")])

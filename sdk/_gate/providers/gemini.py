@@ -74,7 +74,15 @@ _MODEL = r"/models/[^/]+"
 PROVIDER = Provider(
     "gcp.gemini",
     (
-        Api(rf"/[^/]+{_GENERATE}", ["contents"], "generate_content", _read, ANY_PREFIX, _CAPS, choices=_CHOICES),
+        Api(
+            rf"/(?!v1internal)[^/]+{_GENERATE}",
+            ["contents"],
+            "generate_content",
+            _read,
+            ANY_PREFIX,
+            _CAPS,
+            choices=_CHOICES,
+        ),
         # Code Assist, which Gemini CLI uses after a Google log-in.
         Api(
             rf"/v1internal{_GENERATE}",

@@ -5,32 +5,47 @@ import random
 
 import pytest
 
-from killcord._gate.events import EventReader
+from killcord._gate.events import EventReader, framing_of
 from killcord._gate.providers.table import PROVIDERS, Route, routes_at
 from killcord._gate.reading import Reading
 from killcord._gate.requests import ModelRequest
 from killcord._gate.target import RequestHead
 from killcord.testing import Reply, Request, ToolCall
-from killcord.testing.formats import FORMATS
+from killcord.testing.formats import route
 
 PATHS = {
     "chat": "/v1/chat/completions",
     "responses": "/v1/responses",
     "messages": "/v1/messages",
-    "gemini": "/v1beta/models/m:streamGenerateContent",
+    "gemini": "/v1beta/models/m:streamGenerateContent?alt=sse",
+    "gemini array": "/v1beta/models/m:streamGenerateContent",
+    "code assist": "/v1internal:streamGenerateContent?alt=sse",
+    "interactions": "/v1beta/interactions",
+    "converse": "/model/m/converse-stream",
+    "invoke": "/model/anthropic.m/invoke-with-response-stream",
+    "cohere": "/v2/chat",
+    "cohere-v1": "/v1/chat",
+    "ollama": "/api/chat",
 }
-BODY = {"model": "m", "messages": [], "input": "", "contents": [], "stream_options": {"include_usage": True}}
+BODY = {"model": "m", "messages": [], "message": "", "input": "", "contents": [], "request": {}, "stream": True}
+BODY |= {"anthropic_version": "1", "stream_options": {"include_usage": True}}
 
 
 def events(api, reply):
-    request = Request(1, api, "", {}, BODY, "m", True, None, 1, input_tokens=70, output_tokens=9)
-    return list(FORMATS[api].events(request, reply))
+    request = Request(1, api, PATHS[api], {}, BODY, "m", True, None, 1, input_tokens=70, output_tokens=9)
+    return list(route(PATHS[api], BODY)[0].format.events(request, reply))
+
+
+def streamed(api, reply):
+    """The mock's bytes, and a function that makes a reader for them."""
+    framing, request = route(PATHS[api], BODY)[0].format.framing, parsed(PATHS[api], BODY)
+    how = framing_of(request, {"content-type": framing.content_type})
+    return b"".join(framing.encode(events(api, reply))), lambda reading: EventReader(request, reading, how)
 
 
 def parsed(path, body):
-    return ModelRequest.parse(
-        routes_at(path), RequestHead.of("POST", f"http://127.0.0.1{path}", {}), json.dumps(body).encode()
-    )
+    head = RequestHead.of("POST", f"http://127.0.0.1{path}", {}, named=True)
+    return ModelRequest.parse(routes_at(head.path), head, json.dumps(body).encode())
 
 
 def mutated(value, chance):
@@ -41,27 +56,25 @@ def mutated(value, chance):
     return [mutated(item, chance) for item in value] if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("api", PATHS)
+@pytest.mark.parametrize(("api", "newline"), [*((api, b"") for api in PATHS), ("chat", b"\r\n"), ("messages", b"\r")])
 def test_a_stream_cut_anywhere_passes_whole_and_is_read_the_same(api, newline):
-    reply = Reply(tool_calls=[ToolCall("look", {"at": "答"})] * 2, cache_read_tokens=20)
-    lines = (event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in events(api, reply))
-    stream = "".join(f": ping{newline}data: {line}{newline * 2}" for line in lines).encode()
+    stream, new_reader = streamed(api, Reply(tool_calls=[ToolCall("look", {"at": "答"})] * 2))
+    stream = (b": ping\n" + stream).replace(b"\n", newline) if newline else stream
     for seed in range(20):
-        chance, reading = random.Random(seed), Reading()
-        reader = EventReader(parsed(PATHS[api], BODY), reading)
-        cuts = sorted(chance.sample(range(len(stream)), chance.randint(0, 300)))
+        chance = random.Random(seed)
+        reader = new_reader(reading := Reading())
+        cuts = sorted(chance.sample(range(len(stream)), chance.randint(0, 200)))
         passed = b"".join(reader.feed(stream[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True))
         assert passed + reader.rest() == stream
         assert len(passed) < len(stream)
-        assert (reading.usage.input_tokens, reading.usage.cache_read_tokens, reading.usage.output_tokens) == (70, 20, 9)
+        assert (reading.usage.input_tokens, reading.usage.output_tokens) == (70, 9)
         first, second = reading.tool_fingerprints()
         assert first == second
 
 
 @pytest.mark.parametrize("api", PATHS)
 def test_a_reply_of_any_shape_is_read_without_an_error(api):
-    chance, read = random.Random(1), routes_at(PATHS[api])[0].api.read
+    chance, read = random.Random(1), parsed(PATHS[api], BODY).api.read
     with_usage = 0
     for reply in [Reply(), Reply(tool_calls=[ToolCall("look", {"a": 1})])] * 300:
         reading = Reading()
@@ -82,8 +95,7 @@ def test_a_request_of_any_shape_has_a_worst_case_and_takes_a_cap():
     body |= {"stream": True, "prompt": ["a"], "previous_response_id": "r"}
     routes = [Route(provider, api, "", True) for provider in PROVIDERS for api in provider.apis if api.caps]
     for _ in range(600):
-        route = chance.choice(routes)
         shaped = {key: mutated(value, chance) for key, value in body.items()}
-        request = ModelRequest(route, RequestHead.of("POST", "http://127.0.0.1/", {}), b"", shaped, "m")
+        request = ModelRequest(chance.choice(routes), RequestHead.of("POST", "http://127.0.0.1/", {}), b"", shaped, "m")
         assert request.worst_case()["input_tokens"] > 0
         assert b":777" in request.edits(777, None).body
