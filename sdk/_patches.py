@@ -42,7 +42,7 @@ PATCHES = (
     Patch("starlette.responses", "StreamingResponse.__init__", _RESPONSE),
     Patch("sse_starlette.sse", "EventSourceResponse.__init__", _RESPONSE),
     Patch("werkzeug.wrappers.response", "Response.__init__", _RESPONSE),
-    Patch("django.http.response", "StreamingHttpResponse.__init__", _RESPONSE),
+    Patch("django.http.response", "StreamingHttpResponse._set_streaming_content", _RESPONSE),
     *(
         patch
         for httpx, httpcore in (("httpx2", "httpcore2._backends.sync"), ("httpx", "httpcore._backends.sync"))

@@ -12,8 +12,9 @@ from killcord._gate.exchange import Exchange
 from killcord._gate.providers import table
 from killcord._gate.requests import CALL_HEADER, Edits, ModelRequest, without_our_baggage
 from killcord._gate.target import Headers, RequestHead, split
+from killcord._runs.decisions import decide
 from killcord.errors import SidecarRefused, SidecarUnavailable
-from killcord.protocol.budget_api import Decision, PassCall
+from killcord.protocol.budget_api import Bypass, Decision, PassCall
 from killcord.sidecar.proxy import errors, network
 from killcord.sidecar.proxy.callers import Callers, ProxyCaller
 from killcord.sidecar.proxy.errors import ProxyError, is_codex
@@ -63,8 +64,9 @@ class Handler:
         if headers.get("expect", "").lower() == "100-continue":
             request.connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not routes or (CALL_HEADER in headers and await self._is_held(target)):
-            has_body = "content-length" in headers or "transfer-encoding" in headers
-            return await self._pass(request, target, _pieces(request) if has_body else b"")
+            if request.complete:
+                return await self._pass(request, target, await request.read())
+            return await self._pass(request, target, _pieces(request))
         caller, data = self._callers.identify(headers, bound), await self._read(request)
         if len(data) > _PARSED_IN_A_THREAD or "content-encoding" in headers:
             model = await asyncio.to_thread(ModelRequest.parse, routes, target, data)
@@ -108,6 +110,9 @@ class Handler:
         )
         if isinstance(body, bytes):
             message = response.message
+            if response.leads_away:
+                where = f"{response.leads_away[:200]}, by a redirect"
+                await decide(ASYNC, caller.scope, "/v1/bypasses", Bypass(run_id=caller.scope.run_id, where=where))
             return server.respond(request, message.status, message.reason, message.end_to_end(["content-length"]), body)
         return await stream(request, response, body)
 
@@ -128,7 +133,14 @@ class Handler:
         found = _ORIGIN_AND_REST.fullmatch(target.url)
         assert found
         upstream = self._servers.get(found[1]) or self._servers.setdefault(found[1], network.server_at(found[1]))
-        return UpstreamResponse(upstream, await upstream.request(target.method, f"/{found[2]}", fields, body))
+        response = UpstreamResponse(upstream, await upstream.request(target.method, f"/{found[2]}", fields, body))
+        if 300 <= response.status < 400 and "location" in response.headers:
+            path, _ = self._callers.admit(request.target, request.headers)
+            name = re.split("[/?]", path)[1]
+            response.redirect_within(
+                target.url, self._upstreams[name].url, f"{request.target.removesuffix(path)}/{name}"
+            )
+        return response
 
 
 async def _pieces(request: HttpMessage) -> AsyncIterator[bytes]:

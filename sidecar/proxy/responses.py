@@ -4,14 +4,14 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urljoin, urlsplit
 
 from killcord._client.mode import ASYNC
 from killcord._gate import bodies
 from killcord._gate.exchange import Relay
 from killcord._gate.providers import table
 from killcord._gate.reservation import Reservation
-from killcord._gate.target import Headers, RequestHead
+from killcord._gate.target import Headers, RequestHead, split
 from killcord._gate.values import name
 from killcord._runs.decisions import decide
 from killcord.errors import KillcordError
@@ -31,6 +31,19 @@ class UpstreamResponse:
         self.status = message.status
         self.headers: Headers = message.headers
         self.room: float = bodies.MAX_DECOMPRESSED
+        self.leads_away: str | None = None
+        """The host to which it redirects a POST, if that is out of the proxy's reach."""
+
+    def redirect_within(self, asked: str, upstream: str, base: str) -> None:
+        """A redirect to the upstream's own URL must lead back through the proxy's `base` path for it."""
+        location = urljoin(asked, self.headers["location"])
+        if location.startswith(f"{upstream}/"):
+            ours = base + location.removeprefix(upstream)
+            self.message.fields = [
+                (key, ours if key.lower() == "location" else value) for key, value in self.message.fields
+            ]
+        elif self.status in (307, 308):
+            self.leads_away = split(location)[0] or "?"
 
     async def read(self) -> bytes:
         piece = await self.message.read()

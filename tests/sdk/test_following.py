@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import os
 import signal
 import subprocess
@@ -154,10 +155,11 @@ def django_response(items):
     return StreamingHttpResponse(items)
 
 
+@pytest.mark.parametrize("wrap", [iter, itertools.chain, lambda items: map(str, items)], ids=["bare", "chain", "map"])
 @pytest.mark.parametrize("respond", [werkzeug_response, django_response])
-def test_a_block_ends_with_the_response_that_it_returned(client, respond):
+def test_a_block_ends_with_the_response_that_it_returned(client, respond, wrap):
     with killcord.run("view", steps=5) as run:
-        body = respond(chat(client).id for _ in range(2))
+        body = respond(wrap(chat(client).id for _ in range(2)))
     assert run.status().state == "running"
     assert len(list(body)) == 2
     assert (run.status().state, run.used.steps) == ("completed", 2)

@@ -121,10 +121,10 @@ def respond(original: Callable[[], HTTPResponse], connection: HTTPConnection, ar
         raise
     if isinstance(reply, bytes):
         sized = "content-length" in response.headers
-        return _served(response.real, _Wire(iter([reply])), () if sized else _FRAMING)
+        return _served(connection, response.real, _Wire(iter([reply])), () if sized else _FRAMING)
     stream = Stream.of(reply)
     pieces = iter(lambda: run_sync(stream.read()), b"")
-    return _served(response.real, _Wire(pieces, stream), (*_FRAMING, *reply.outdated))
+    return _served(connection, response.real, _Wire(pieces, stream), (*_FRAMING, *reply.outdated))
 
 
 def _write(connection: HTTPConnection, request: _Request, body: bytes, edits: Edits) -> None:
@@ -170,11 +170,16 @@ class _Response:
 class _Wire(io.RawIOBase):
     """The socket that the caller's response reads."""
 
+    socket: Any = None
+
     def __init__(self, pieces: Iterator[bytes], stream: Stream | None = None) -> None:
         self.pieces, self._stream, self._unread = pieces, stream, memoryview(b"")
 
     def readable(self) -> bool:
         return True
+
+    def fileno(self) -> int:
+        return self.socket.fileno() if self.socket else -1
 
     def readinto(self, buffer: Any) -> int:
         self._unread = self._unread or memoryview(next(self.pieces, b""))
@@ -188,7 +193,7 @@ class _Wire(io.RawIOBase):
         super().close()
 
 
-def _served(real: HTTPResponse, wire: _Wire, outdated: tuple[str, ...]) -> HTTPResponse:
+def _served(connection: HTTPConnection, real: HTTPResponse, wire: _Wire, outdated: tuple[str, ...]) -> HTTPResponse:
     """A response like the real one, whose body is the wire's pieces. It is chunked if its length is outdated."""
     headers = [f"{name}: {value}" for name, value in real.getheaders() if name.lower() not in outdated]
     if outdated:
@@ -196,6 +201,7 @@ def _served(real: HTTPResponse, wire: _Wire, outdated: tuple[str, ...]) -> HTTPR
         wire.pieces = chain((b"%x\r\n%b\r\n" % (len(piece), piece) for piece in wire.pieces if piece), [b"0\r\n\r\n"])
     head = "\r\n".join([f"HTTP/1.{real.version % 10} {real.status} {real.reason}", *headers, "", ""])
     wire.pieces = chain([head.encode("latin-1")], wire.pieces)
+    wire.socket = real.fp or connection.sock
     sock: Any = SimpleNamespace(makefile=lambda _: io.BufferedReader(wire, _PIECE))
     response = HTTPResponse(sock, method="POST")
     response.begin()

@@ -4,6 +4,7 @@
 
 function guard() {
   const childProcess = require("child_process");
+  const channels = require("diagnostics_channel");
   const http = require("http");
   const http2 = require("http2");
   const https = require("https");
@@ -63,33 +64,63 @@ function guard() {
     if (!URL.canParse(isRequest ? input.url : input)) return fetch(input, init);
     const url = new URL(isRequest ? input.url : input);
     const method = (init?.method ?? input.method ?? "GET").toUpperCase();
-    const target = rerouted(method, url);
-    if (target) return fetch(isRequest ? new Request(target, input) : target, init && { ...init, dispatcher: undefined });
-    if (method !== "POST" || !goesAround(method, url, [...new Headers(init?.headers ?? input.headers)])) return fetch(input, init);
-    return report(url.hostname).then((kill) => (kill ? Promise.reject(new Error(`killcord: ${kill}`)) : fetch(input, init)));
+    // A dispatcher has the program's own proxy or certificates, which the proxy would lack.
+    const target = !init?.dispatcher && rerouted(method, url);
+    if (target) return fetch(isRequest ? new Request(target, input) : target, init);
+    if (method !== "POST" || !goesAround(method, url, [...new Headers(init?.headers ?? input.headers)])) {
+      return fetch(input, init);
+    }
+    const send = (kill) => (kill ? Promise.reject(new Error(`killcord: ${kill}`)) : fetch(input, init));
+    return report(url.hostname).then(send);
   });
 
-  for (const [protocol, client] of [["http:", http], ["https:", https]]) {
+  /** Through a forward proxy, the path is the whole address. */
+  const addressOf = (origin, path) => (/^https?:/.test(path) ? path : `${origin}${path}`);
+
+  function hasOwnConnection({ agent, createConnection, socketPath, headers, ...options }) {
+    const tls = { ...agent?.options, ...options };
+    const isTunnel = agent && (agent.proxy || agent.connect);
+    const isCustom = tls.ca || tls.cert || tls.pfx || tls.lookup || tls.rejectUnauthorized === false;
+    return isTunnel || isCustom || createConnection || socketPath || Array.isArray(headers);
+  }
+
+  for (const [protocol, client] of Object.entries({ "http:": http, "https:": https })) {
     wrap(client, "request", (request, ...args) => {
       const callback = args.find((each) => typeof each === "function");
-      const parts = args.filter((each) => each && each !== callback);
       const isUrl = (each) => typeof each === "string" || each instanceof URL;
+      const parts = args.filter((each) => each && each !== callback);
       const options = Object.assign({}, ...parts.map((each) => (isUrl(each) ? urlToHttpOptions(new URL(each)) : each)));
-      const address = `${protocol}//${options.hostname || options.host}${options.port ? `:${options.port}` : ""}${options.path}`;
-      if (options.socketPath || !URL.canParse(address)) return request(...args);
+      const port = options.port ? `:${options.port}` : "";
+      const address = addressOf(`${protocol}//${options.hostname || options.host}${port}`, options.path);
+      if (!URL.canParse(address) || hasOwnConnection(options)) return request(...args);
       const [method, url] = [(options.method || "GET").toUpperCase(), new URL(address)];
       const headers = Object.entries(options.headers || {});
-      const isSigned = String(headers).includes("AWS4-");
-      const target = !isSigned && !Array.isArray(options.headers) && rerouted(method, url);
-      if (target) {
-        const kept = Object.fromEntries(headers.filter(([name]) => name.toLowerCase() !== "host"));
-        const { signal, timeout } = options;
-        return plainRequest["http:"](target, { method, headers: kept, signal, timeout }, callback);
-      }
-      if (goesAround(method, url, headers)) report(url.hostname);
-      return request(...args);
+      const isHost = ([name]) => name.toLowerCase() === "host";
+      const isBoundToHost = String(headers).includes("AWS4-") || (headers.find(isHost)?.[1] ?? url.host) !== url.host;
+      const target = !isBoundToHost && rerouted(method, url);
+      if (!target) return request(...args);
+      const { auth, signal, timeout } = options;
+      const kept = Object.fromEntries(headers.filter((each) => !isHost(each)));
+      return plainRequest["http:"](target, { method, headers: kept, auth, signal, timeout }, callback);
     });
   }
+
+  // Every request passes one of these, whichever copy of undici or which library makes it.
+  const noticed = new Set();
+  function notice(method, address, headers) {
+    const url = URL.canParse(address) && new URL(address);
+    if (url && !noticed.has(url.hostname) && goesAround(method, url, headers)) {
+      noticed.add(url.hostname);
+      report(url.hostname);
+    }
+  }
+  channels.subscribe("undici:request:create", ({ request }) => {
+    notice(request.method, addressOf(request.origin, request.path), [request.headers, request.upgrade]);
+  });
+  channels.subscribe("http.client.request.start", ({ request }) => {
+    const origin = `${request.protocol}//${request.getHeader("host")}`;
+    notice(request.method, addressOf(origin, request.path), Object.entries(request.getHeaders()));
+  });
 
   wrap(http2, "connect", (connect, authority, ...rest) => {
     const host = URL.canParse(authority) && new URL(authority).hostname;
@@ -106,21 +137,27 @@ function guard() {
       delete process.env[name];
     }
   }
+  const preload = `--require ${JSON.stringify(__filename)}`;
+  const { KILLCORD_RUN, KILLCORD_PROXY } = process.env;
+
+  /** One that was made from nothing gets the run, but no base URL that its maker did not put in. */
+  function forChild(env) {
+    const given = {};
+    for (const name in env) if (env[name] !== undefined) given[name] = env[name]; // Node reads inherited ones too.
+    const options = String(given.NODE_OPTIONS ?? "");
+    const NODE_OPTIONS = options.includes("preload.cjs") ? options : `${preload} ${options}`.trim();
+    return { KILLCORD_RUN, ...(proxy && { KILLCORD_PROXY }), ...(given.KILLCORD_PROXY && hidden), ...given, NODE_OPTIONS };
+  }
   wrap(childProcess.ChildProcess.prototype, "spawn", (spawn, options) => {
-    const has = (name) => options.envPairs.some((pair) => pair.startsWith(`${name}=`));
-    const added = options.envPairs && has("KILLCORD_PROXY") ? Object.keys(hidden).filter((name) => !has(name)) : [];
-    options.envPairs?.push(...added.map((name) => `${name}=${hidden[name]}`));
-    return spawn(options);
+    const pairs = (options.envPairs ?? []).map((pair) => pair.split(/=(.*)/s, 2));
+    const envPairs = Object.entries(forChild(Object.fromEntries(pairs))).map((pair) => pair.join("="));
+    return spawn(options.envPairs ? { ...options, envPairs } : options);
   });
   for (const name of ["spawnSync", "execSync", "execFileSync"]) {
-    wrap(childProcess, name, (start, ...args) => {
-      const shown = Object.keys(hidden).filter((each) => !(each in process.env));
-      shown.forEach((each) => (process.env[each] = hidden[each]));
-      try {
-        return start(...args);
-      } finally {
-        shown.forEach((each) => delete process.env[each]);
-      }
+    wrap(childProcess, name, (start, command, ...rest) => {
+      const options = rest.find((each) => each && !Array.isArray(each));
+      const words = name === "execSync" ? [] : [rest.find(Array.isArray) ?? []];
+      return start(command, ...words, { ...options, env: forChild(options?.env ?? process.env) });
     });
   }
   require("module").syncBuiltinESMExports();

@@ -1,7 +1,7 @@
 """A generator that is returned from inside a block runs after the block is left. The block stays open for it."""
 
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from inspect import isasyncgen, isgenerator
 from typing import Any
@@ -13,14 +13,34 @@ from killcord._runs import context, entries
 from killcord._runs.scope import Scope
 from killcord.errors import Halt
 
-_BODY_ARGUMENTS = ("content", "streaming_content", "response")
+_BODY_ARGUMENTS = ("content", "response")
 
 
 def respond(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    """Wraps the constructor of a web framework's streaming response."""
+    """Wraps the method that gives a web framework's response its body."""
     if args:
-        args = (follow(args[0]), *args[1:])
-    return original(*args, **kwargs | {name: follow(kwargs[name]) for name in _BODY_ARGUMENTS if name in kwargs})
+        args = (_follow_body(args[0]), *args[1:])
+    return original(*args, **kwargs | {name: _follow_body(kwargs[name]) for name in _BODY_ARGUMENTS if name in kwargs})
+
+
+def _follow_body(body: Any) -> Any:
+    """Any lazy iterable may hide a generator, as `map` does. A server sends a file in a way of its own."""
+    if isgenerator(body) or isasyncgen(body) or not entries.innermost():
+        return follow(body)
+    if isinstance(body, Sized) or any(hasattr(body, name) for name in ("read", "file", "filelike")):
+        return body
+
+    def items() -> Iterator[Any]:
+        try:
+            yield from body
+        finally:
+            getattr(body, "close", tuple)()
+
+    async def async_items() -> AsyncGenerator[Any, None]:
+        async for item in body:
+            yield item
+
+    return follow(async_items() if isinstance(body, AsyncIterable) else items() if isinstance(body, Iterable) else body)
 
 
 def follow(body: Any) -> Any:

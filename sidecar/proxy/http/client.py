@@ -18,6 +18,9 @@ from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessa
 CONNECT_SECONDS = 30
 _IDLE_SECONDS = 15
 _MAX_IDLE = 256
+_ROUND_TRIP_SECONDS = 1
+_DISTRUST_SECONDS = 600
+"""A server that closes a connection under a request, with no notice, gets new connections for this long."""
 
 
 class Unreachable(OSError):
@@ -29,15 +32,31 @@ class Server:
         self._origin, self._trust, self._proxy = origin, trust, proxy
         self._authority, self._tls = urlsplit(origin).netloc, origin.startswith("https")
         self._idle: deque[tuple[float, Connection]] = deque()
+        self._reuses_from = 0.0
 
     async def request(
         self, method: str, target: str, fields: Fields, body: bytes | AsyncIterable[bytes] = b""
     ) -> HttpMessage:
         """The response, once its head has come. Give it back with `release`. A body of no stated length is chunked."""
-        connection = self.take() or await self.connect()
         fields = [("Host", self._authority), *fields]
         if self._proxy and not self._tls:
             target, fields = self._origin + target, fields + self._credentials()
+        # A body that is not in memory cannot be sent again, so it does not risk a used connection.
+        if isinstance(body, bytes) and (used := self.take()):
+            began = time.monotonic()
+            try:
+                return await self._exchange(used, method, target, fields, body)
+            except ConnectionError:
+                if used.is_answering or time.monotonic() - began > _ROUND_TRIP_SECONDS:
+                    raise
+                self._reuses_from = time.monotonic() + _DISTRUST_SECONDS
+                if not used.unheard:
+                    raise
+        return await self._exchange(await self.connect(), method, target, fields, body)
+
+    async def _exchange(
+        self, connection: Connection, method: str, target: str, fields: Fields, body: bytes | AsyncIterable[bytes]
+    ) -> HttpMessage:
         try:
             if isinstance(body, bytes):
                 connection.write(head(f"{method} {target} HTTP/1.1", fields) + body)
@@ -66,7 +85,7 @@ class Server:
     def take(self) -> Connection | None:
         while self._idle:
             since, connection = self._idle.pop()
-            if connection.is_idle and time.monotonic() - since < _IDLE_SECONDS:
+            if connection.is_idle and self._reuses_from < time.monotonic() < since + _IDLE_SECONDS:
                 return connection
             connection.abort()
         return None

@@ -1,8 +1,11 @@
 """One connection, in either role: messages in, with their bodies as they come, and bytes out. Memory stays bounded."""
 
 import asyncio
+import fcntl
+import termios
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -75,6 +78,8 @@ class Connection(asyncio.Protocol):
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
         self.error: OSError | None = None
+        self.unheard = False
+        """The other side closed without reading all that was written."""
 
     async def next_message(self, timeout: float | None = None) -> HttpMessage:
         while not self._arrived:
@@ -117,6 +122,10 @@ class Connection(asyncio.Protocol):
     @property
     def is_idle(self) -> bool:
         return not (self.error or self._arrived or self._parsing or self._unread or self.transport.is_closing())
+
+    @property
+    def is_answering(self) -> bool:
+        return self._parsing is not None
 
     def abort(self, error: OSError | None = None) -> None:
         self.error = self.error or error or ConnectionAbortedError("the connection was closed")
@@ -162,7 +171,13 @@ class Connection(asyncio.Protocol):
         if rest:
             self.data_received(rest)
 
+    def eof_received(self) -> None:
+        # Had it read the request first, its goodbye would have acknowledged every byte.
+        with suppress(OSError, ValueError):
+            self.unheard = any(fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4)))
+
     def connection_lost(self, error: Exception | None) -> None:
+        self.unheard |= isinstance(error, ConnectionResetError | BrokenPipeError)
         if (message := self._parsing) and not (self._in_head or error or self.error):
             # A response with no stated length ends with its connection.
             message.complete = self._tunnelled or not {"content-length", "transfer-encoding"} & message.headers.keys()

@@ -92,11 +92,12 @@ def assert_exact(provider, outcome, steps=3):
     "client",
     [
         *("openai", "openai-streamed", "anthropic", "anthropic-streamed"),
-        *("vercel-openai", "vercel-anthropic", "vercel-google", "own-fetch", "own-http"),
+        *("vercel-openai", "vercel-anthropic", "vercel-google", "own-fetch", "own-http", "forward-proxy", "child"),
     ],
 )
 def test_n_steps_are_n_calls_in_node_even_if_it_catches_sigterm(run, provider, node, client):
     assert_exact(provider, run("--steps 3", "node", node / "clients.mjs", client))
+    assert client != "own-http" or provider.requests[0].headers["authorization"].startswith("Basic ")
 
 
 def test_32_loops_in_node_spend_most_of_ten_cents_and_no_more(run, provider, node):
@@ -175,9 +176,10 @@ def test_the_documented_hook_stops_claude_code_with_no_proxy(provider, node, tmp
     assert len(provider.requests) < 9
 
 
-def test_a_node_program_that_goes_around_the_proxy_is_marked_and_warned_of_once(run, node):
+@pytest.mark.parametrize("client", ["own-fetch", "undici", "own-connection"])
+def test_a_node_program_that_goes_around_the_proxy_is_marked_and_warned_of_once(run, node, client):
     with MockProvider() as unnamed:
-        code, said, status = run("--steps 3", "node", node / "clients.mjs", "own-fetch", MOCK=unnamed.url, CALLS="5")
+        code, said, status = run("--steps 3", "node", node / "clients.mjs", client, MOCK=unnamed.url, CALLS="5")
     assert (code, len(unnamed.requests), status.bypassed) == (0, 5, ["127.0.0.1"])
     assert (said.count("its limits are not hard"), "It went around the gate, to 127.0.0.1" in said) == (1, True)
 

@@ -67,7 +67,9 @@ def test_the_caller_sees_what_it_would_have_seen(proxy, provider, monkeypatch, w
 
 @pytest.mark.parametrize("status", [200, 307, 401, 429, 500])
 def test_requests_headers_and_errors_pass_unchanged(proxy, provider, status):
-    provider.script = Reply(status=status, headers={"Location": "/elsewhere", "Set-Cookie": "a=1", "X-Left": "9"})
+    provider.script = Reply(
+        status=status, headers={"Location": "http://127.0.0.1:9/elsewhere", "Set-Cookie": "a=1", "X-Left": "9"}
+    )
     headers = [
         ("Authorization", "Bearer sk-1"),
         ("X-Odd", "é".encode()),
@@ -188,6 +190,42 @@ def test_a_client_that_does_not_read_holds_little_memory_and_is_cut_by_a_kill(pr
         assert max(sizes) - before < 20 << 20
         sidecar.kill_run("slow")
         eventually(lambda: provider.requests[0].disconnected)
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_redirect_within_an_upstream_stays_in_the_proxy(proxy, provider, absolute):
+    moved = Reply(status=307, headers={"Location": f"{provider.url if absolute else ''}/under/here/v2{CHAT[3:]}"})
+    provider.script = lambda request: moved if CHAT in request.path else Reply()
+    headers = {"Killcord-Run": f"redirected {absolute}", "Killcord-Tags": "plan=three"}
+    replies = [
+        httpx2.post(f"{proxy.url}/deep{CHAT}", json=BODY, headers=headers, follow_redirects=True) for _ in range(4)
+    ]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 402]
+
+
+def test_a_redirect_to_another_host_marks_the_run(proxy, provider, sidecar):
+    provider.script = Reply(status=307, headers={"Location": "http://localhost:9/v1"})
+    httpx2.post(f"{proxy.url}/openai{CHAT}", json=BODY, headers={"Killcord-Run": "led away"})
+    assert sidecar.status("led away").bypassed == ["localhost, by a redirect"]
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_request_is_sent_again_only_if_its_upstream_closed_without_reading_it(sidecar, reads):
+    def serve():
+        with suppress(OSError):
+            while True:
+                with listener.accept()[0] as connection:
+                    heard.append(connection.recv(65536))
+                    connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+                    if data := connection.recv(65536, 0 if reads else socket.MSG_PEEK):
+                        heard.extend([data] * reads)
+
+    heard = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        with proxy_for(sidecar.url, f"--upstream=openai=http://127.0.0.1:{listener.getsockname()[1]}") as own:
+            statuses = [httpx2.post(f"{own.url}/openai{CHAT}", json=BODY).status_code for _ in range(2)]
+    assert (statuses, len(heard)) == ([200, 502 if reads else 200], 2)
 
 
 def test_a_stream_that_breaks_upstream_is_not_passed_on_as_whole(sidecar):

@@ -1,12 +1,16 @@
 // `node clients.mjs CLIENT [LOOPS]`: loops that never stop, with no telemetry and no word of killcord.
+import { execFileSync } from "node:child_process";
 import http from "node:http";
+import net from "node:net";
 
 const messages = [{ role: "user", content: "Go on" }];
 const drain = async (stream) => {
   for await (const _ of stream);
 };
 const vercel = async (model) => (await import("ai")).generateText({ model, prompt: "Go on" });
-const post = (url) => fetch(url, { method: "POST", body: JSON.stringify({ model: "gpt-4o", messages }) }).then((r) => r.text());
+const [chat, body] = [`${process.env.MOCK}/v1/chat/completions`, JSON.stringify({ model: "gpt-4o", messages })];
+const send = (request) =>
+  new Promise((resolve, reject) => request.on("response", (response) => response.resume().on("end", resolve)).on("error", reject).end(body));
 const openai = async (options) => new (await import("openai")).default(options);
 const anthropic = async () => new (await import("@anthropic-ai/sdk")).default();
 
@@ -22,14 +26,13 @@ const clients = {
   // These are given the provider's address in their code.
   "vercel-google": async () =>
     vercel((await import("@ai-sdk/google")).createGoogleGenerativeAI({ baseURL: `${process.env.MOCK}/v1beta`, apiKey: "mock" })("gemini-2.5-flash")),
-  "own-fetch": () => post(`${process.env.MOCK}/v1/chat/completions`),
-  "own-http": () =>
-    new Promise((resolve, reject) =>
-      http
-        .request(`${process.env.MOCK}/v1/chat/completions`, { method: "POST" }, (response) => response.resume().on("end", resolve))
-        .on("error", reject)
-        .end(JSON.stringify({ model: "gpt-4o", messages })),
-    ),
+  "own-fetch": () => fetch(chat, { method: "POST", body }).then((response) => response.text()),
+  "own-http": () => send(http.request(chat, { method: "POST", auth: "me:secret" })),
+  "forward-proxy": () => send(http.request({ host: "127.0.0.1", port: 9, path: chat, method: "POST" })),
+  child: async () => execFileSync(process.execPath, [process.argv[1], "own-fetch"], { env: { MOCK: process.env.MOCK, CALLS: "1" } }),
+  // These cannot be sent to the proxy.
+  undici: async () => (await import("undici")).fetch(chat, { method: "POST", body }).then((response) => response.text()),
+  "own-connection": () => send(http.request(chat, { method: "POST", createConnection: ({ host, port }) => net.connect(port, host) })),
 };
 
 // As OpenTelemetry's examples do.
