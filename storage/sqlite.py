@@ -26,6 +26,7 @@ _PASSING = {
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _WAL_PAGES = 48_000
 _GROUP = 64
+_PAUSE = 0.0002
 _Part = tuple[Callable[[Tx], Any], asyncio.Future[Any]]
 
 
@@ -70,6 +71,7 @@ class Sqlite(Database):
             self._explain(error, f"opened at {path}")
             raise
         self._group: list[_Part] = []
+        self._last_commit = 0.0
         self._readers: SimpleQueue[sqlite3.Connection] = SimpleQueue()
 
     def _connect(self) -> sqlite3.Connection:
@@ -92,6 +94,7 @@ class Sqlite(Database):
             tx, result = self._attempt(self._writer, "BEGIN IMMEDIATE", work_and_count)
             for effect in tx.after_commit:
                 effect()
+        self._last_commit = time.monotonic()
         for channel, message in tx.notices:
             self._deliver(channel, message)
         return result
@@ -119,6 +122,9 @@ class Sqlite(Database):
     async def run(self, work: Callable[[Tx], T], *, alone: bool = False) -> T:
         """Runs on the event loop itself, as a commit takes less time than a hand-off to a thread and back."""
         if alone:
+            return self.transact(work)
+        # After a pause, nothing is likely to join this work, and waiting for the loop's next pass only delays it.
+        if not self._group and time.monotonic() - self._last_commit > _PAUSE:
             return self.transact(work)
         loop = asyncio.get_running_loop()
         if not self._group:

@@ -18,12 +18,20 @@ def decision(
     nano_usd: int | None = None,
 ) -> budget_api.Decision:
     kill = run.kill_for(agents)
-    left = [(bound, bound.left(now)) for bound in bounds if not bound.shadow and bound.dimension != "repeats"]
+    least: dict[str, int] = {}
+    spent = 0.0
+    for bound in bounds:
+        if not bound.shadow and bound.dimension != "repeats":
+            left = max(bound.left(now), 0)
+            if left < least.setdefault(bound.dimension, left):
+                least[bound.dimension] = left
+            if bound.limit and (share := 1 - left / bound.limit) > spent:
+                spent = share
     return budget_api.Decision(
         decision="kill" if kill else "continue",
         kill=kill.to_wire() if kill else None,
-        remaining=to_wire(rules.tightest(left)),
-        spent=min(max(1 - amount / bound.limit if bound.limit else 0 for bound, amount in left), 1),
+        remaining=to_wire(least),
+        spent=spent,
         output_cap=output_cap,
         usd=None if nano_usd is None else nano_usd / NANO,
     )

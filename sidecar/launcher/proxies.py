@@ -45,6 +45,7 @@ def run_proxy(pairs: list[str], host: str, port: int, data: Path, url: str | Non
         lines += [f"  {address}/{name}  for {upstream.url}" for name, upstream in named.items()]
         print(printable("\n".join(lines)), flush=True)
         gc.freeze()
+        gc.set_threshold(20_000)
         await _serve(listener, Callers(for_one_loop(client.current(sidecar))), named, stop, _GRACE_SECONDS)
 
     with sidecar_for(data, url, policy) as sidecar:

@@ -38,10 +38,9 @@ class ProxyCaller(CallOrigin):
         return OpenAndReserve(opens=self.opening, trace_id=self.trace[0], parent_span_id=self.trace[1], **fields)
 
     async def in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        """The settlement leaves before the reply does, so it is ahead of anything that the caller sends next."""
+        """The settlement leaves just after the reply. Until it is made, the call's worst case stays held."""
         _settling.add(task := asyncio.create_task(work))
         task.add_done_callback(_settled)
-        await asyncio.sleep(0)
 
 
 def _settled(task: asyncio.Task[None]) -> None:
