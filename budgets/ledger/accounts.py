@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from killcord.budgets.policy.dimensions import Limits
+from killcord.budgets.policy.dimensions import SPEND, Limits
 from killcord.budgets.records import RunRecord
 from killcord.protocol import budget_api
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
@@ -100,14 +100,14 @@ class RunAccount(Account):
     """What the runs opened inside it have used. It counts against the limits here, and is in history as theirs."""
 
     def reading(self, dimension: str, now: int) -> int:
+        if dimension in SPEND:
+            spent: int = getattr(self.used, dimension)
+            return spent + self.inner.get(dimension, 0)
         if dimension == "seconds":
             return self.elapsed_ns + (0 if self.running_since_ns is None else max(now - self.running_since_ns, 0))
         if dimension == "repeats":
             return max((length for _, length in self.streaks.values()), default=0)
-        if dimension == "tool_calls":
-            own = max(self.tools_asked, self.tools_seen)
-        else:
-            own = self.retries if dimension == "retries" else getattr(self.used, dimension)
+        own = max(self.tools_asked, self.tools_seen) if dimension == "tool_calls" else self.retries
         return own + self.inner.get(dimension, 0)
 
     def start_clock(self, at: int) -> None:

@@ -179,7 +179,7 @@ def _demand(
 ) -> None:
     """Kill if this fingerprint would exceed `repeats`, or if the limit named by `one_of` is used up."""
     for bound in bounds:
-        if _refuses(bound, kind, fingerprint, one_of):
+        if bound.dimension in ("repeats", one_of) and _refuses(bound, kind, fingerprint, one_of):
             unit.breach(run, bound, by)
 
 

@@ -32,6 +32,9 @@ _UNUSED_ACCOUNT_KEPT = 90 * DAY
 _PASSED_ON = (*SPEND, "tool_calls", "retries")
 """The limits that also apply to nested runs. The deadline is not one: they are stopped by the outer run's kill."""
 
+_ACCOUNT = replacing("steps", "tokens", "nano_usd", "state")
+_ACCOUNT_AND_EXPIRY = replacing("steps", "tokens", "nano_usd", "keep_until_ns", "state")
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode_account = msgspec.msgpack.Decoder(SharedAccount).decode
 
@@ -338,7 +341,7 @@ class UnitOfWork:
     def _save_accounts(self) -> None:
         if self._moves:
             self.account(next(iter(self._moves)))
-        rows = []
+        rows: dict[bool, list[tuple[object, ...]]] = {False: [], True: []}
         for account_id, account in self._accounts.items():
             account.used.clamp()
             account.held.clamp()
@@ -351,8 +354,12 @@ class UnitOfWork:
                 used.usd - extra.get("usd", 0),
             ]
             window = (account.starts_ns, account.ends_ns)
-            rows.append((account_id, account.budget, *window, *net, min(keep, FOREVER), _encode(account)))
-        self.tx.insert("accounts", rows, replacing("steps", "tokens", "nano_usd", "keep_until_ns", "state"))
+            # An index entry costs a page to write, even when it does not change.
+            same_expiry = not unending and account.ends_ns > self.now
+            row = (account_id, account.budget, *window, *net, min(keep, FOREVER), _encode(account))
+            rows[same_expiry].append(row)
+        self.tx.insert("accounts", rows[False], _ACCOUNT_AND_EXPIRY)
+        self.tx.insert("accounts", rows[True], _ACCOUNT)
 
 
 def quiet(run: StoredRun) -> int:

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
+from functools import lru_cache
 
 from killcord._gate.target import Headers
 from killcord._gate.values import Json, parse
@@ -17,6 +18,7 @@ class UnreadableBody(Exception):
     """The body is damaged or too large, or its coding is not one that can be read here."""
 
 
+@lru_cache(64)
 def readable(accept_encoding: str) -> str:
     """An Accept-Encoding header, less the codings in which the gate could not read a reply as it passes."""
     offered = accept_encoding.split(",")

@@ -1,5 +1,6 @@
 """One model request's way through the gate. An adapter or the proxy does the I/O, for sync and async callers alike."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
@@ -18,6 +19,8 @@ from killcord.errors import KillcordError, unretryable
 from killcord.protocol.budget_api import TokenUsage
 
 _MALFORMED = (400, 422)
+_SMALL_REPLY = 64 << 10
+_MAY_CALL_A_TOOL = re.compile(rb'"(?:tool|function|\w+_call)')
 _REMEMBERED_FAILURES = 1000
 
 
@@ -92,10 +95,8 @@ class Exchange:
         with suppress(bodies.UnreadableBody):
             data = bodies.decompressed(raw, response.headers)
         if status < 300:
-            reply = parse(data)
-            for part in objects(reply if isinstance(reply, list) else [reply]):
-                self.model.api.read(self.reading, part)
-            await self.settle(whole=True)
+            depends = self.model.carries(cap) or len(data) > _SMALL_REPLY or _MAY_CALL_A_TOOL.search(data)
+            await (self._read(data) if depends else self._origin.in_background(self._read(data)))
         elif status in _MALFORMED and self.model.retreat(data.decode(errors="replace"), cap):
             if cap is not None and not self.model.can_cap:
                 await self._release(status)
@@ -106,6 +107,15 @@ class Exchange:
                 self._note_failure()
             await self._release(status)
         return True
+
+    async def _read(self, data: bytes) -> None:
+        try:
+            reply = parse(data)
+            for part in objects(reply if isinstance(reply, list) else [reply]):
+                self.model.api.read(self.reading, part)
+            await self.settle(whole=True)
+        finally:
+            self.reservation.abandon()
 
     async def settle(self, *, whole: bool) -> None:
         """Settle from what was read. A stream that broke off before its end is charged all that was held."""

@@ -24,7 +24,9 @@ def parse(data: bytes) -> Any:
 
 def dig(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
     return value
 
 
@@ -33,8 +35,7 @@ def objects(value: Any) -> list[Json]:
 
 
 def count(value: Any) -> int | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return int(value) if is_number and 0 <= value <= MAX_CALL_TOKENS else None
+    return int(value) if type(value) in (int, float) and 0 <= value <= MAX_CALL_TOKENS else None
 
 
 def name(value: Any) -> str | None:

@@ -62,7 +62,7 @@ class Decisions:
     async def _decide(self, rule: Callable[[Tx, R], budget_api.Decision], request: R) -> budget_api.Decision:
         started = time.perf_counter()
         decision = await self._db.run(lambda tx: rule(tx, request))
-        self._seconds.observe(time.perf_counter() - started)
+        asyncio.get_running_loop().call_soon(self._seconds.observe, time.perf_counter() - started)
         return decision
 
     async def _reserve(self, request: budget_api.Reserve) -> budget_api.Decision:

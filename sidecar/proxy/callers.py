@@ -16,11 +16,12 @@ from killcord._gate.reservation import CallOrigin
 from killcord._gate.target import Headers
 from killcord._runs import context, proxying
 from killcord._runs.scope import Scope
+from killcord.errors import KillcordError
 from killcord.protocol import run_tokens
 from killcord.protocol.budget_api import OpenAndReserve, Opening
 from killcord.protocol.ids import new_id
 from killcord.sidecar import listening
-from killcord.sidecar.proxy.errors import ProxyError, is_codex
+from killcord.sidecar.proxy.errors import ProxyError, explain, is_codex
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-")
 _NAMING = ("killcord-run", "killcord-agent", "killcord-tags", "baggage")
@@ -44,10 +45,14 @@ class ProxyCaller(CallOrigin):
 
 
 def _settled(task: asyncio.Task[None]) -> None:
-    """The caller has its reply, and learns of any kill at its next call."""
+    """The caller has its reply, and learns of any kill at its next call. Anything unexpected is logged."""
     _settling.discard(task)
-    if not task.cancelled():
-        task.exception()
+    if (
+        not task.cancelled()
+        and isinstance(error := task.exception(), Exception)
+        and not isinstance(error, KillcordError)
+    ):
+        explain(error)
 
 
 @dataclass

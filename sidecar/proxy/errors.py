@@ -58,7 +58,7 @@ class ProxyError(Exception):
         if provider == "aws.bedrock":
             own["X-Amzn-ErrorType"] = "ServiceUnavailableException" if status >= 500 else "AccessDeniedException"
         body = json.dumps(self._body(provider)).encode()
-        server.respond(request, status, HTTPStatus(status).phrase, list(own.items()), body)
+        server.respond(request, status, HTTPStatus(status).phrase, list(map(": ".join, own.items())), body)
 
     def event(self, relay: Relay) -> bytes | None:
         """What ends a stream with this error, if its format has a way."""

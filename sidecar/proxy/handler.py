@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 
 from killcord._client.client import Ask
 from killcord._client.mode import ASYNC
@@ -29,6 +30,7 @@ MAX_ALL_BODIES_BYTES = 512 << 20
 _PARSED_IN_A_THREAD = 256 << 10
 _NAME_AND_REST = re.compile(r"/([^/?]*)(.*)", re.S)
 _ORIGIN_AND_REST = re.compile(r"(\w+://[^/?]+)/?(.*)", re.S)
+_is_ours = methodcaller("startswith", "killcord-")
 _UPGRADE = {"connection": "Upgrade", "upgrade": "websocket"}
 
 
@@ -50,7 +52,7 @@ class Handler:
     async def _serve(self, request: HttpMessage) -> None:
         headers = request.headers
         if request.target == "/healthz":
-            return server.respond(request, 200, "OK", [("Content-Type", "application/json")], b'{"status":"ok"}')
+            return server.respond(request, 200, "OK", ["Content-Type: application/json"], b'{"status":"ok"}')
         path, bound = self._callers.admit(request.target, headers)
         target = RequestHead.of(request.method, self._url(path, headers), headers, named=True)
         if request.method == "GET" and headers.get("upgrade", "").lower() == "websocket":
@@ -128,8 +130,8 @@ class Handler:
         changed = edits.headers
         if isinstance(body, bytes) and "transfer-encoding" in request.headers:
             changed = changed | {"content-length": str(len(body))}
-        fields = request.end_to_end([*changed, *(name for name in request.headers if name.startswith("killcord-"))])
-        fields += [(name, value) for name, value in changed.items() if value is not None]
+        fields = request.end_to_end([*changed, *filter(_is_ours, request.headers)])
+        fields += [f"{name}: {value}" for name, value in changed.items() if value is not None]
         found = _ORIGIN_AND_REST.fullmatch(target.url)
         assert found
         upstream = self._servers.get(found[1]) or self._servers.setdefault(found[1], network.server_at(found[1]))

@@ -39,9 +39,7 @@ class UpstreamResponse:
         location = urljoin(asked, self.headers["location"])
         if location.startswith(f"{upstream}/"):
             ours = base + location.removeprefix(upstream)
-            self.message.fields = [
-                (key, ours if key.lower() == "location" else value) for key, value in self.message.fields
-            ]
+            self.message.replace("location", ours)
         elif self.status in (307, 308):
             self.leads_away = split(location)[0] or "?"
 

@@ -21,6 +21,7 @@ _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
 _FILES = {"file", "input_file", "document", "input_audio", "item_reference", "container_upload", "audio", "video"}
 _MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
 _CONVERSE_MEDIA = {"image", "document", "video", "audio"}
+_MAY_BE_MEDIA = {"type", *_MEDIA, *_CONVERSE_MEDIA}
 _BARE_IMAGES = {"images", "inputImage", "bytesBase64Encoded"}
 _OPAQUE = {"encrypted_content", "signature", "thoughtSignature", "thought_signature"}
 _STRUCTURE = {"role", "content", "type", "text", "parts", "messages", "contents", "input"}
@@ -48,7 +49,7 @@ class Input:
         found = cls(model)
         found._walk({key: value for key, value in body.items() if key not in _SETTINGS})
         tools = objects(body.get("tools") or dig(body, "toolConfig", "tools"))
-        unseen = sum(map(_runs_at_the_provider, tools)) + sum(body.get(key) is not None for key in _STORED)
+        unseen = sum(map(_runs_at_the_provider, tools)) + sum(body[key] is not None for key in body.keys() & _STORED)
         unseen += api.operation == "chat" and isinstance(body.get("prompt"), dict)
         found.other_tokens += unseen * UNSEEN_TOKENS + (api.tool_overhead if tools else 0)
         if previous := body.get("previous_response_id") or body.get("previous_interaction_id"):
@@ -85,6 +86,8 @@ class Input:
 
     def _media_tokens(self, part: Json) -> int | None:
         """None for a part that is text. Encoded media is far fewer tokens than its bytes would be as text."""
+        if part.keys().isdisjoint(_MAY_BE_MEDIA):
+            return None
         kind = part.get("type")
         if not isinstance(kind, str):
             media = next((part[key] for key in _MEDIA if key in part), None)

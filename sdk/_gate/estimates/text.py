@@ -6,6 +6,7 @@ it looks like English. So each byte is replaced by its class, and classes and th
 
 import string
 from math import ceil
+from operator import mul
 
 from killcord._gate.estimates.models import tokenizer
 
@@ -61,8 +62,7 @@ def estimate_tokens(text: str, model: str | None = None) -> int:
     family = tokenizer(model)
     total = 0.0
     for table, weights in _WEIGHTS.items():
-        classes = data.translate(table)
-        total += sum(weight * classes.count(sequence) for sequence, weight in weights.items())
+        total += sum(map(mul, weights.values(), map(data.translate(table).count, weights)))
     digits = len(data) - len(data.translate(None, string.digits.encode()))
     # No tokenizer makes more than one token of a byte.
     return min(len(data) - 1, ceil(total * family.ratio + digits / family.digits_per_token))

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import httptools
 
 from killcord._gate.target import split
-from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessage, chunk, head
+from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessage, chunk, has_length, head
 
 CONNECT_SECONDS = 30
 _IDLE_SECONDS = 15
@@ -38,7 +38,7 @@ class Server:
         self, method: str, target: str, fields: Fields, body: bytes | AsyncIterable[bytes] = b""
     ) -> HttpMessage:
         """The response, once its head has come. Give it back with `release`. A body of no stated length is chunked."""
-        fields = [("Host", self._authority), *fields]
+        fields = [f"Host: {self._authority}", *fields]
         if self._proxy and not self._tls:
             target, fields = self._origin + target, fields + self._credentials()
         # A body that is not in memory cannot be sent again, so it does not risk a used connection.
@@ -109,7 +109,7 @@ class Server:
         host, port, _ = split(self._origin)
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
-            outer.write(head(f"CONNECT {address} HTTP/1.1", [("Host", address), *self._credentials()]))
+            outer.write(head(f"CONNECT {address} HTTP/1.1", [f"Host: {address}", *self._credentials()]))
             if (status := (await outer.next_message()).status) != 200:
                 raise OSError(f"it answered {status}")
             inner, loop = Connection(httptools.HttpResponseParser), asyncio.get_running_loop()
@@ -122,12 +122,12 @@ class Server:
     def _credentials(self) -> Fields:
         parts = urlsplit(self._proxy or "")
         pair = unquote(f"{parts.username}:{parts.password or ''}").encode()
-        return [("Proxy-Authorization", f"Basic {b64encode(pair).decode()}")] if parts.username else []
+        return [f"Proxy-Authorization: Basic {b64encode(pair).decode()}"] if parts.username else []
 
 
 async def _upload(connection: Connection, first_line: str, fields: Fields, body: AsyncIterable[bytes]) -> None:
-    sized = any(name.lower() == "content-length" for name, _ in fields)
-    connection.write(head(first_line, fields if sized else [*fields, ("Transfer-Encoding", "chunked")]))
+    sized = has_length(fields)
+    connection.write(head(first_line, fields if sized else [*fields, "Transfer-Encoding: chunked"]))
     async for piece in body:
         # A server may refuse the request, and hang up, before it has all of it.
         if connection.error:

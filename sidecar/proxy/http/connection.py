@@ -4,8 +4,10 @@ import asyncio
 import fcntl
 import termios
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from contextlib import suppress
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import httptools
@@ -17,21 +19,29 @@ _MAX_UNREAD_BYTES = 256 << 10
 _OF_ONE_HOP = {"connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _OF_ONE_HOP |= {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
 
-Fields = list[tuple[str, str]]
+Fields = list[str]
+"""Header lines, as `Name: value`. They are handled whole lists at a time, since a loop in Python would show."""
 
 
 class MalformedHttp(ConnectionError):
     pass
 
 
-def head(first_line: str, fields: Iterable[tuple[str, str]]) -> bytes:
-    lines = "".join([f"{name}: {value}\r\n" for name, value in fields])
-    return f"{first_line}\r\n{lines}\r\n".encode(errors="surrogateescape")
+def head(first_line: str, fields: Iterable[str]) -> bytes:
+    return "\r\n".join([first_line, *fields, "\r\n"]).encode(errors="surrogateescape")
+
+
+def has_length(fields: Fields) -> bool:
+    return any(field.lower().startswith("content-length:") for field in fields)
 
 
 def chunk(data: bytes) -> bytes:
     """An empty one ends the body."""
     return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _texts(pieces: Iterable[bytes]) -> list[str]:
+    return b"\n".join(pieces).decode(errors="surrogateescape").split("\n")
 
 
 class HttpMessage:
@@ -45,15 +55,30 @@ class HttpMessage:
         self.connection = connection
         self.target = ""
         self.fields: Fields = []
+        self._names: list[str] = []
         self.headers: dict[str, str] = {}
         """With lower-case names."""
         self.pieces: list[bytes] = []
 
+    def take_headers(self, pairs: Sequence[tuple[bytes, ...]]) -> None:
+        if pairs:
+            names, values = zip(*pairs, strict=True)
+            self.fields = _texts(map(b": ".join, pairs))
+            self._names = _texts(map(bytes.lower, names))
+            self.headers = dict(zip(self._names, _texts(values), strict=True))
+            if len(self.headers) < len(pairs):
+                self.headers = headers_of(zip(self._names, _texts(values), strict=True))
+
+    def replace(self, name: str, value: str) -> None:
+        self.fields[self._names.index(name)] = f"{name.title()}: {value}"
+
+    def without(self, names: Collection[str]) -> Fields:
+        return list(compress(self.fields, map(not_, map(names.__contains__, self._names))))
+
     def end_to_end(self, without: Iterable[str] = ()) -> Fields:
         """The headers that a proxy passes on."""
         named = {*self.headers.get("connection", "").lower().replace(",", " ").split()} - {"content-length"}
-        dropped = _OF_ONE_HOP.union(without, named)
-        return [field for field in self.fields if field[0].lower() not in dropped]
+        return self.without(_OF_ONE_HOP.union(without, named))
 
     async def read(self, timeout: float | None = None) -> bytes:
         """What has come of the body since the last read. Empty at its end."""
@@ -72,6 +97,7 @@ class Connection(asyncio.Protocol):
         self._parser = parser(self)
         self._loop = asyncio.get_running_loop()
         self._parsing: HttpMessage | None = None
+        self._pairs: MutableSequence[tuple[bytes, ...]] = []
         self._arrived: deque[HttpMessage] = deque()
         self._in_head, self._head_bytes, self._unread = True, 0, 0
         self._paused = self._tunnelled = False
@@ -163,7 +189,7 @@ class Connection(asyncio.Protocol):
             self._tunnelled = True
         else:
             # Java offers HTTP/2 in this way. The offer is ignored, but the parser has stopped before the body.
-            fields = [field for field in message.fields if field[0].lower() != "upgrade"]
+            fields = message.without(["upgrade"])
             self._parser, self._parsing = type(self._parser)(self), None
             rest = head(f"{message.method} {message.target} HTTP/1.1", fields) + rest
             if message.method in ("", "CONNECT"):
@@ -196,7 +222,7 @@ class Connection(asyncio.Protocol):
     # httptools calls these.
 
     def on_message_begin(self) -> None:
-        self._parsing, self._in_head = HttpMessage(self), True
+        self._parsing, self._in_head, self._pairs = HttpMessage(self), True, []
 
     def on_url(self, piece: bytes) -> None:
         assert self._parsing
@@ -206,15 +232,15 @@ class Connection(asyncio.Protocol):
         assert self._parsing
         self._parsing.reason += piece.decode(errors="surrogateescape")
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_head and self._parsing:
-            self._parsing.fields.append((name.decode(), value.decode(errors="surrogateescape")))
+    def on_header(self, *pair: bytes) -> None:
+        self._pairs.append(pair)
 
     def on_headers_complete(self) -> None:
         message = self._parsing
         assert message
         parser, self._in_head = self._parser, False
-        message.headers = headers_of(message.fields)
+        message.take_headers(self._pairs)
+        self._pairs = deque(maxlen=0)  # Trailers are dropped.
         message.keep_alive, message.version = parser.should_keep_alive(), parser.get_http_version()
         if message.target:
             message.method = parser.get_method().decode()

@@ -9,7 +9,15 @@ from typing import Any
 
 import httptools
 
-from killcord.sidecar.proxy.http.connection import Connection, Fields, HttpMessage, MalformedHttp, chunk, head
+from killcord.sidecar.proxy.http.connection import (
+    Connection,
+    Fields,
+    HttpMessage,
+    MalformedHttp,
+    chunk,
+    has_length,
+    head,
+)
 
 IDLE_SECONDS = 300
 """For a request to begin or go on, and for a client to take more of a response."""
@@ -20,7 +28,7 @@ Handle = Callable[[HttpMessage], Awaitable[None]]
 
 def respond(request: HttpMessage, status: int, reason: str, fields: Fields, body: bytes) -> None:
     """`fields` must not state a length."""
-    first = head(f"HTTP/1.1 {status} {reason}", [*fields, ("Content-Length", str(len(body))), *_closing(request)])
+    first = head(f"HTTP/1.1 {status} {reason}", [*fields, f"Content-Length: {len(body)}", *_closing(request)])
     request.connection.write(first if request.method == "HEAD" else first + body)
 
 
@@ -28,9 +36,9 @@ def begin(request: HttpMessage, response: HttpMessage, fields: Fields) -> Callab
     """Send this head now. Returns what writes a piece of the body, and ends it when given an empty one."""
     connection = request.connection
     bodiless = request.method == "HEAD" or response.status in (101, 204, 304)
-    unsized = not (bodiless or any(name.lower() == "content-length" for name, _ in fields))
+    unsized = not (bodiless or has_length(fields))
     if chunked := unsized and request.version == "1.1":
-        fields = [*fields, ("Transfer-Encoding", "chunked")]
+        fields = [*fields, "Transfer-Encoding: chunked"]
     elif unsized:
         request.keep_alive = False
     closing = [] if response.status == 101 else _closing(request)
@@ -41,8 +49,8 @@ def begin(request: HttpMessage, response: HttpMessage, fields: Fields) -> Callab
 def _closing(request: HttpMessage) -> Fields:
     request.keep_alive &= request.complete
     if request.keep_alive:
-        return [] if request.version == "1.1" else [("Connection", "keep-alive")]
-    return [("Connection", "close")]
+        return [] if request.version == "1.1" else ["Connection: keep-alive"]
+    return ["Connection: close"]
 
 
 class _Client(Connection):
