@@ -124,6 +124,6 @@ def _greeting(sidecar: Assembly, url: str, grpc_address: str) -> str:
         "Console": console,
         "Data": str(settings.data),
         "Policy": f"{settings.policy} ({budgets} budget{'s' * (budgets != 1)})" if settings.policy else "none",
-        "Built-in": f"{describe(BUILT_IN)} for each run, where nobody sets a limit",
+        "Built-in": f"{describe(BUILT_IN)} for each killcord.run block, where nobody sets a limit",
     }
     return "\n".join(["killcord is ready.", *(f"  {name:<10} {value}" for name, value in lines.items())])

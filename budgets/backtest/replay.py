@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from killcord.budgets import schema
+from killcord.budgets.ledger import bounds
 from killcord.budgets.ledger.accounts import Spend, StoredRun
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import NANO, SPEND
@@ -134,8 +135,9 @@ class _Replayer:
         tx.execute("SAVEPOINT trial")
         for key in self._ledger.observe(tx, activities := _activities(events)):
             runs[key].watched = True
+        # A batch treats every run as one of spans, for which a built-in limit is only a shadow.
         for key, tried in self._shadowed(tx, runs).items():
-            runs[key].watched |= bool(tried.shadow_kills)
+            runs[key].watched |= bool(tried.shadow_kills if runs[key].guarded else _shadow_kill(tried))
         if watched := {key: run for key, run in runs.items() if run.watched}:
             tx.execute("ROLLBACK TO trial")
             self._ledger.observe(tx, activities := {k: each for k, each in activities.items() if k not in watched})
@@ -145,14 +147,14 @@ class _Replayer:
             if event.run.watched and not _prevented(event):
                 self._ask(tx, event) if event.run.guarded else self._tell(tx, event)
         for key, played in self._shadowed(tx, watched).items():
-            runs[key].shadow_kill = played.shadow_kills[0].to_wire() if played.shadow_kills else None
+            runs[key].shadow_kill = _shadow_kill(played)
         for table in ("outbox", "holds", "applied"):
             tx.execute(f"DELETE FROM {table}")
         tx.counts.clear()
 
     def _shadowed(self, tx: Tx, runs: dict[str, PastRun]) -> dict[str, StoredRun]:
         unit = UnitOfWork(tx, self._ledger.policy, lock=False)
-        unit.load(runs if self._shadows else ())
+        unit.load([key for key, run in runs.items() if self._shadows or _passes_built_in(run)])
         return unit.runs
 
     def _tell(self, tx: Tx, event: PastEvent) -> None:
@@ -211,11 +213,20 @@ class _Replayer:
         return decision.kill is None
 
 
+def _shadow_kill(run: StoredRun) -> budget_api.Kill | None:
+    return next((kill.to_wire() for kill in run.shadow_kills if kill.budget != bounds.BUILT_IN), None)
+
+
 def _note(run: PastRun, kill: budget_api.Kill, now: int) -> None:
     if kill.agent:
         run.kill = run.kill or kill
     elif run.stopped_ns is None:
         run.kill, run.stopped_ns = kill, now
+
+
+def _passes_built_in(run: PastRun) -> bool:
+    used = msgspec.structs.asdict(run.spent) | {"seconds": run.elapsed_ns, "tool_calls": run.tool_calls}
+    return run.guarded and any(amount >= BUILT_IN[name] for name, amount in used.items())
 
 
 def _prevented(event: PastEvent) -> bool:

@@ -98,6 +98,8 @@ class RunAccount(Account):
     """By kind of call: the last fingerprint, and how many times in a row it has come."""
     inner: Limits = {}
     """What the runs opened inside it have used. It counts against the limits here, and is in history as theirs."""
+    from_earlier: bool = False
+    """Its limits were set in an earlier delivery of the run, so the next code to open it replaces them."""
 
     def reading(self, dimension: str, now: int) -> int:
         if dimension in SPEND:
@@ -179,6 +181,19 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
     counted_as_bypassed: str | None = None
     """The service under which it is."""
     warned: bool = False
+    is_command: bool = False
+    """It was last opened around a whole program, by `killcord run`, and not by a block of code."""
+    at_entry: Limits = {}
+    """What it had used when its block was last entered. The built-in limits count from there."""
+    pauses: list[tuple[int, int]] = []
+    """The long gaps between its spans, the earliest first."""
+    paused_ns: int = 0
+    """The length of those that are too old to list."""
+
+    @property
+    def is_block(self) -> bool:
+        """Whether the built-in limits stop it. For any other run, they only raise an alert."""
+        return self.account.guarded and not (self.ends or self.is_command)
 
     @property
     def state(self) -> str:

@@ -191,7 +191,7 @@ def _refuses(bound: Bound, kind: str, fingerprint: str | None, one_of: str | Non
     if bound.dimension != one_of:
         return False
     # The span of a tool call comes after the asking, so the count that was asked for is the one to add to.
-    return bound.limit <= account.inner.get(one_of, 0) + (
+    return bound.limit + bound.start <= account.inner.get(one_of, 0) + (
         account.tools_asked if one_of == "tool_calls" else account.retries
     )
 

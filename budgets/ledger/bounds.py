@@ -8,6 +8,9 @@ from killcord.budgets.ledger.accounts import Account, RunAccount, SharedAccount,
 from killcord.budgets.policy.dimensions import DIMENSIONS, Limits
 from killcord.budgets.policy.model import Budget, Plan
 
+BUILT_IN = "built-in"
+"""The budget's name in a kill."""
+
 
 class Bound(msgspec.Struct, gc=False):
     budget: str
@@ -20,6 +23,8 @@ class Bound(msgspec.Struct, gc=False):
     shared_id: str | None = None
     outer: StoredRun | None = None
     """The enclosing run whose limit this is."""
+    start: int = 0
+    """The account's reading from which it counts."""
 
     @property
     def key(self) -> str:
@@ -28,11 +33,11 @@ class Bound(msgspec.Struct, gc=False):
 
     def left(self, now: int) -> int:
         """The limit minus what is spent. Holds are not subtracted, since they may be released."""
-        return self.limit - self.account.reading(self.dimension, now)
+        return self.limit + self.start - self.account.reading(self.dimension, now)
 
     def kill(self, run: StoredRun, now: int, by: str | None, wanted: int = 0, *, cut_short: bool = False) -> StoredKill:
         """The kill for going over this bound, or for `wanted` more than it has left."""
-        dimension, used = DIMENSIONS[self.dimension], self.account.reading(self.dimension, now)
+        dimension, used = DIMENSIONS[self.dimension], self.limit - self.left(now)
         # Only a shim can stop one agent and let its parent go on.
         alone = self.agent if isinstance(self.account, RunAccount) and self.account.guarded else None
         subject = f"Run {run.name or run.id!r}"
@@ -43,7 +48,7 @@ class Bound(msgspec.Struct, gc=False):
             subject = f"Agent {self.agent!r} of run {run.name or run.id!r}" if alone else subject
         else:
             owner = "it has"
-        source = {"code": "set in code", "built-in": "built in"}.get(self.budget, f"of budget {self.budget!r}")
+        source = {"code": "set in code", BUILT_IN: "built in"}.get(self.budget, f"of budget {self.budget!r}")
         verb = "made" if self.dimension == "repeats" else "used"
         message = (
             f"{subject} {'would be' if self.shadow else 'was'} stopped ({dimension.reason}): "
@@ -71,7 +76,10 @@ def of_run(run: StoredRun, plan: Plan) -> list[Bound]:
         if account.limits
         else plan.unset
     )
-    return bounds + _each("built-in", unset, account)
+    built_in = _each(BUILT_IN, unset, account, not run.is_block)
+    for bound in built_in if run.at_entry else ():
+        bound.start = run.at_entry.get(bound.dimension, 0)
+    return bounds + built_in
 
 
 def of_agent(run: StoredRun, plan: Plan, name: str) -> list[Bound]:

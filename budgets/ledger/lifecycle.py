@@ -5,7 +5,8 @@ import json
 from killcord.budgets.ledger import bounds, bypasses, status
 from killcord.budgets.ledger.accounts import RunAccount, StoredKill, StoredRun
 from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
-from killcord.budgets.policy.dimensions import SPEND, Limits, from_wire
+from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND, Limits, from_wire
+from killcord.budgets.policy.model import BUILT_IN
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.storage.database import DAY, Tx
@@ -64,13 +65,42 @@ def open_run(unit: UnitOfWork, request: budget_api.OpenRun) -> budget_api.Decisi
     run.trace_id = run.trace_id or request.trace_id
     run.rooted |= request.trace_id is not None
     run.resumable |= request.resumable
-    # A built-in limit gives way to the code that opens a run, but not to code that joins it later.
-    standing = bounds.tightest((b, b.limit) for b in unit.bounds(run) if not b.outer) if run.account.guarded else {}
-    _tighten(run.account, from_wire(request.limits), standing)
+    if (run.running and run.account.guarded) or request.outer_run_id == run.id:
+        # A built-in limit gives way to the code that opens a run, but not to code that joins it.
+        standing = bounds.tightest((b, b.limit) for b in unit.bounds(run) if not b.outer)
+        _tighten(run.account, from_wire(request.limits), standing)
+        if run.ends:
+            _begin_entry(unit, run, request)
+    else:
+        _deliver(unit, run, request)
     if not run.account.kill:
         run.running, run.straggling, run.ends = True, False, None
     take_up(unit, run, [])
     return _decide(unit, run, [])
+
+
+def _begin_entry(unit: UnitOfWork, run: StoredRun, request: budget_api.OpenRun) -> None:
+    run.is_command = getattr(request, "command", False)
+    run.at_entry = {name: used for name in BUILT_IN if (used := run.account.reading(name, unit.now))}
+
+
+def _deliver(unit: UnitOfWork, run: StoredRun, request: budget_api.OpenRun) -> None:
+    """A new go at the run. The built-in limits start afresh, and its code's limits replace the earlier code's."""
+    _begin_entry(unit, run, request)
+    for agent in run.agents.values():
+        agent.from_earlier = True
+    _replace(unit, run, run.account, from_wire(request.limits))
+
+
+def _replace(unit: UnitOfWork, run: StoredRun, account: RunAccount, limits: Limits) -> None:
+    """A limit that is left out stands. A kill is lifted if the limit that made it has been raised, or starts afresh."""
+    raised = {DIMENSIONS[name].reason for name, limit in limits.items() if limit > account.limits.get(name, limit)}
+    account.limits, account.from_earlier = account.limits | limits, False
+    if (kill := account.kill) and (kill.budget == bounds.BUILT_IN or (kill.budget == "code" and kill.reason in raised)):
+        account.kill, account.streaks = None, {}
+        if account is run.account:
+            run.outcome = run.ended_ns = None
+        unit.tx.notify(KILLS, run.id)
 
 
 def open_by_call(unit: UnitOfWork, run_id: str, opening: budget_api.Opening, trace_id: str | None) -> StoredRun:
@@ -120,7 +150,10 @@ def open_agent(unit: UnitOfWork, request: budget_api.OpenAgent) -> budget_api.De
     run = unit.run(request.run_id)
     take_up(unit, run, request.agents)
     account = run.agent(request.agents[-1])
-    _tighten(account, from_wire(request.limits), {})
+    if account.from_earlier:
+        _replace(unit, run, account, from_wire(request.limits))
+    else:
+        _tighten(account, from_wire(request.limits), {})
     if request.entry not in account.entries and not run.kill_for(request.agents):
         account.entries.append(request.entry)
         account.start_clock(unit.now)

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from killcord.budgets.ledger import admission, holds
-from killcord.budgets.ledger.accounts import decode_run
+from killcord.budgets.ledger.accounts import StoredRun, decode_run
 from killcord.budgets.ledger.unit_of_work import UnitOfWork, quiet
 from killcord.storage.cleanup.sweeping import SLICE
 from killcord.storage.clock import SteadyClock
-from killcord.storage.database import SECOND, Database, Lock, Tx
+from killcord.storage.database import DAY, SECOND, Database, Lock, Tx
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,16 @@ def check_runs(unit: UnitOfWork, run_ids: list[str]) -> None:
         elif run.straggling and not run.account.held.steps:
             if now >= run.active_ns + quiet(run):
                 run.finish(run.active_ns, run.outcome or ("completed" if run.ends else "abandoned"))
+        elif now >= run.active_ns + DAY and _nothing_ends(unit, run):
+            run.finish(run.active_ns, "abandoned")
         else:
             timed = [name for name, account in run.agents.items() if account.running_since_ns is not None]
             unit.enforce(run, (bound for bound in unit.bounds(run, timed) if bound.dimension == "seconds"), None)
-            run.active_ns = now
+            run.active_ns = now if run.is_block else run.active_ns
     unit.save()
+
+
+def _nothing_ends(unit: UnitOfWork, run: StoredRun) -> bool:
+    """A command with no time limit may have died unheard, and would then be running for ever."""
+    timed = any(bound.dimension == "seconds" and not bound.shadow for bound in unit.bounds(run))
+    return not (timed or run.account.held.steps)

@@ -14,6 +14,7 @@ from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.call_counters import CallCounters
 from killcord.budgets.ledger.holds import Hold
 from killcord.budgets.ledger.observer import RunObserver
+from killcord.budgets.ledger.pauses import QUIET
 from killcord.budgets.policy.dimensions import SPEND
 from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
 from killcord.budgets.records import CallRecord
@@ -24,8 +25,6 @@ from killcord.storage.queues import outbox
 KILLS = "kills"
 """The channel that carries the id of each run whose kills change."""
 
-QUIET = 15 * MINUTE
-"""A run known only from spans, or from the proxy, is over after this long without a call."""
 STRAGGLER_QUIET = MINUTE
 _WINDOW_KEPT = 8 * DAY
 _UNUSED_ACCOUNT_KEPT = 90 * DAY
@@ -237,7 +236,10 @@ class UnitOfWork:
         if all(kill.budget != bound.budget for kill in owner.shadow_kills):
             kill = bound.kill(owner, self.now, by, wanted)
             owner.shadow_kills.append(kill)
-            self.tx.count("kills", (run.service or "", by or "", kill.reason.value, "shadow"))
+            if bound.budget == bounds.BUILT_IN:
+                self.tx.count("built_in_limits_passed", (owner.service or "", bound.dimension))
+            else:
+                self.tx.count("kills", (run.service or "", by or "", kill.reason.value, "shadow"))
         return None
 
     def kill(self, run: StoredRun, kill: StoredKill) -> StoredKill:
@@ -336,7 +338,7 @@ class UnitOfWork:
         clocks = [bound for bound in self.bounds(run, timed) if bound.dimension == "seconds"]
         noted = {kill.budget for kill in run.shadow_kills}
         left = (bound.left(self.now) for bound in clocks if not (bound.shadow and bound.budget in noted))
-        return min(self.now + min(left, default=FOREVER), FOREVER)
+        return min(self.now + min(left, default=FOREVER if run.is_block else DAY), FOREVER)
 
     def _save_accounts(self) -> None:
         if self._moves:

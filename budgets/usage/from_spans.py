@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from killcord.budgets.ledger import holds
+from killcord.budgets.ledger import holds, pauses
 from killcord.budgets.ledger.accounts import Ending, StoredKill, StoredRun
 from killcord.budgets.ledger.holds import HoldStatus
 from killcord.budgets.ledger.unit_of_work import UnitOfWork
@@ -38,6 +38,8 @@ class Activity(msgspec.Struct, gc=False):
     """By call id: the agents that spans name, the outermost first, for a guarded call that had none."""
     enclosing: list[dict[str, str]] | None = None
     """The labels of the runs whose spans are around this run's, if they have changed."""
+    periods: list[tuple[int, int]] | None = None
+    """When it was at work. With None, that is all the time from `first_ns` to `last_ns`."""
 
 
 def observe(unit: UnitOfWork, activities: Mapping[str, Activity]) -> dict[str, StoredKill]:
@@ -108,9 +110,9 @@ def _follow(unit: UnitOfWork, run: StoredRun, activity: Activity) -> None:
     """Time and end a run by its spans alone."""
     run.resumable |= activity.named
     if activity.first_ns:
-        run.started_ns = min(run.started_ns, activity.first_ns)
-        run.last_span_ns = max(run.last_span_ns, activity.last_ns)
-        run.account.elapsed_ns = run.last_span_ns - run.started_ns
+        pauses.add_periods(
+            run, [(activity.first_ns, activity.last_ns)] if activity.periods is None else activity.periods
+        )
     ending = activity.ending
     run.rooted |= bool(ending and ending.certain)
     ended = run.outcome in ("completed", "failed")

@@ -127,7 +127,7 @@ class Count:
                 if span.marked:
                     part.marked = True
                     self._book(trace, span, parent, activity)
-            self._summarise(trace, part, activity, named=run is not None)
+            self._summarise(trace, part, activity, members, named=run is not None)
         for run_id, enclosing in identity.newly_enclosed(trace) if by_run and len(head.parts) > 1 else ():
             self.activities[run_id or trace.hex].enclosing = enclosing
         return [
@@ -185,7 +185,7 @@ class Count:
             activity.agent_ns[agent] = activity.agent_ns.get(agent, 0) + sign * (span.end - span.start)
 
     @staticmethod
-    def _summarise(trace: Trace, part: RunInTrace, activity: Activity, *, named: bool) -> None:
+    def _summarise(trace: Trace, part: RunInTrace, activity: Activity, new: list[TraceSpan], *, named: bool) -> None:
         source = trace.head.sources[part.source]
         activity.trace_id, activity.named = activity.trace_id or trace.hex, named
         activity.name = activity.name or part.name
@@ -194,6 +194,8 @@ class Count:
             activity.tags = source.tags | part.tags | activity.tags
         activity.first_ns = min(activity.first_ns or part.first_ns, part.first_ns)
         activity.last_ns = max(activity.last_ns, part.last_ns)
+        activity.periods = activity.periods or []
+        activity.periods += part.periods(new)
         if (ending := part.ending) and ending.beats(activity.ending):
             activity.ending = replace(ending, agent=part.blame[1]) if ending.error and part.blame else ending
 
@@ -279,7 +281,8 @@ class Count:
                 if after:
                     activity = self.activities[after.run or trace.hex]
                     if activity.trace_id is None:
-                        self._summarise(trace, trace.head.parts[after.run or ""], activity, named=after.run is not None)
+                        part = trace.head.parts[after.run or ""]
+                        self._summarise(trace, part, activity, [span], named=after.run is not None)
                     activity.added.append(_call(one, after))
                     activity.evidence += 1
 

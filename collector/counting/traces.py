@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from killcord.budgets.ledger.accounts import Ending
+from killcord.budgets.ledger.pauses import QUIET
 from killcord.collector.dialects.model import Kind, SpanSource, TraceSpan, agents_around
 from killcord.storage.cleanup.expiry import RESEND_WINDOW
 from killcord.storage.database import DAY, Row, Tx, replacing
@@ -37,6 +38,12 @@ class RunInTrace(msgspec.Struct, array_like=True, gc=False):
     """The parent of its topmost span, if that parent is in another run."""
     enclosing: list[dict[str, str]] = []
     """The labels of the runs around it, as the ledger was last told them."""
+
+    def periods(self, new: list[TraceSpan]) -> list[tuple[int, int]]:
+        """When these spans show the run at work. A part that is too short to hold a pause is one period."""
+        if self.last_ns - self.first_ns <= QUIET:
+            return [(self.first_ns, self.last_ns)]
+        return sorted((span.start, span.end) for span in new)
 
 
 class Head(msgspec.Struct, array_like=True, gc=False):

@@ -20,6 +20,8 @@ _INCREASES = (
     ("degraded_runs", "1h", ("service",)),
     ("nano_usd", "1h", ("service", "agent", "model")),
     ("retry_nano_usd", "1h", ("service",)),
+    ("built_in_limits_passed", "1h", ("service", "limit")),
+    ("bypassed_runs", "1h", ("service",)),
     ("unpriced_calls", "1h", ("service", "model")),
     ("unreported_calls", "1h", ("service", "model")),
     ("operations", "1h", ("service", "operation")),

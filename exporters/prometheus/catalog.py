@@ -49,6 +49,7 @@ _OF_MODEL = ("service", "model")
 COUNTERS = (
     _counter("runs", ("service", "version", "outcome"), "Finished runs: completed, failed, killed or abandoned."),
     _counter("bypassed_runs", ("service",), "Guarded runs that reached a provider around the gate."),
+    _counter("built_in_limits_passed", ("service", "limit"), "Runs that passed a built-in limit and were not stopped."),
     _counter("kills", ("service", "agent", "reason", "mode"), "Kills, enforced or in shadow mode.", ("reason",)),
     _counter("calls", _OF_CALL, "Model calls that the provider answered."),
     _counter("tokens", (*_OF_CALL, "type"), "Tokens: input, cache_read, cache_write or output, which do not overlap."),

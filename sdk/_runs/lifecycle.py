@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -167,10 +167,11 @@ def run(
     limits: Limits,
     tags: dict[str, str],
     fail_open: bool | None,
+    kind: Callable[..., OpenRun] = OpenRun,
 ) -> Block:
     outer = _enclosing(outer)
     service, version = tracing.service()
-    opening = OpenRun(
+    opening = kind(
         id=new_id() if run_id is None else run_id,
         name=name,
         service=service,
@@ -179,9 +180,8 @@ def run(
         tags=tags,
         resumable=run_id is not None,
     )
-    if outer and outer.run_id != opening.id:
-        opening.outer_run_id, opening.outer_agents = outer.run_id, list(outer.agents)
     if outer:
+        opening.outer_run_id, opening.outer_agents = outer.run_id, list(outer.agents)
         # Going on unguarded would escape the outer budget too, so it takes the outer run's consent.
         fail_open = outer.fail_open and fail_open is not False
     elif fail_open is None:

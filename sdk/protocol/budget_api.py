@@ -105,7 +105,7 @@ class Decision(ApiReply):
 
 
 class OpenRun(ApiRequest):
-    """POST /v1/runs → Decision. Starts, joins or resumes a run. Limits can only tighten."""
+    """POST /v1/runs → Decision. Starts, joins or resumes a run. Joining a live run can only tighten its limits."""
 
     id: Name
     name: Name
@@ -118,7 +118,17 @@ class OpenRun(ApiRequest):
     """False when the id was made up for this one block, so that the ledger need not keep the run for long."""
     outer_run_id: Name | None = None
     outer_agents: AgentPath = Field(default_factory=list)
-    """The run and agents that this run is opened inside. It draws on their budgets too, and takes on the run's tags."""
+    """The run and agents that this run is opened inside. It draws on their budgets too, and takes on the run's tags.
+
+    Its own id says that it is opened inside itself, which only joins it.
+    """
+
+
+class OpenAnyRun(OpenRun):
+    """POST /v1/runs → Decision. Starts, joins or resumes a run, for a block of code or for a whole command."""
+
+    command: bool = False
+    """A whole program may rightly use more than one job does, so the built-in limits only raise an alert."""
 
 
 class EndRun(ApiRequest):

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from killcord._client.client import ask_status
-from killcord._runs import api
+from killcord._runs import api, context, lifecycle
 from killcord._runs.scope import Scope
 from killcord.budgets.policy.dimensions import DIMENSIONS
 from killcord.errors import BudgetExceeded, KillcordError
-from killcord.protocol.budget_api import RunStatus, Used
+from killcord.protocol.budget_api import Limits, OpenAnyRun, RunStatus, Used
 from killcord.sidecar.launcher import coding_agents, environment, proxies
 from killcord.sidecar.launcher.base_urls import BaseUrls
 from killcord.sidecar.launcher.group import supervise
@@ -46,7 +46,7 @@ def launch(job: Job, data: Path, url: str | None, policy: Path | None) -> int:
     """The exit status."""
     name = job.name or Path(job.command[0]).name or "command"
     try:
-        run = api.run(name, id=job.run_id, tags=job.tags, **job.limits)
+        run = api.Run(partial(_plan, job, name), cast(api.LimitOptions, job.limits))
         with sidecar_for(data, url, policy) as address:
             os.environ["KILLCORD_URL"] = address
             return _guard(run, job)
@@ -55,6 +55,11 @@ def launch(job: Job, data: Path, url: str | None, policy: Path | None) -> int:
         raise CommandError(
             f"--{str(mistake['loc'][0]).replace('_', '-').replace('tags', 'tag')}: {mistake['msg']}."
         ) from None
+
+
+def _plan(job: Job, name: str, limits: Limits) -> lifecycle.Block:
+    command = partial(OpenAnyRun, command=True)
+    return lifecycle.run(context.current(), name, job.run_id, limits, dict(job.tags), None, command)
 
 
 def _guard(run: api.Run, job: Job) -> int:

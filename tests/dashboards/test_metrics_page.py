@@ -36,6 +36,7 @@ def telemetry(work):
         otlp.span({"killcord.dead_letter.reason": "bad_invoice"}, parent=root, **now),
         otlp.span({"killcord.dead_letter.reason": "bad_address"}, parent=root, start=1, end=2, **now),
     ]
+    work.send("depot", "1", [otlp.chat(90_000_000, **now)])
     for late in (calls, [root], calls):
         work.send("depot", "1", late)
 
@@ -64,6 +65,7 @@ def shim(work):
     call = {"id": "again", "run_id": "open"}
     work.post("/v1/calls", json={**call, "model": "gpt-4o", "input_tokens": 500, "retry": True})
     work.post("/v1/calls/settle", json=call)
+    work.send("shop", "1", [otlp.chat(77, more={"killcord.run.id": "open"}, base=time.time_ns())])
 
 
 @pytest.fixture(scope="module")

@@ -194,7 +194,7 @@ def test_generators_that_take_turns_keep_their_own_runs_and_their_reader_is_in_n
             chat(client)
     chat(client)
     statuses = [sidecar.status(name) for name in ("left", "right", "reader")]
-    assert [(status.used.steps, status.remaining.steps) for status in statuses] == [(3, 0), (3, 0), (3, 997)]
+    assert [(status.used.steps, status.remaining.steps) for status in statuses] == [(3, 0), (3, 0), (3, 999)]
 
 
 def test_a_generator_that_ends_leaves_its_readers_own_block_standing(client):

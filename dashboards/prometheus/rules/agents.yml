@@ -34,6 +34,27 @@ groups:
             $labels.limit }} limit.
           runbook: docs/runbook.md#killcordsharedbudgetnearlyspent
 
+      - alert: KillcordRunWithoutLimit
+        expr: service_limit:killcord_built_in_limits_passed:increase1h > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            A run of {{ $labels.service }} has passed the built-in limit on {{ $labels.limit }}, and no limit stops it.
+            Such runs in the last hour: {{ $value }}.
+          runbook: docs/runbook.md#killcordrunwithoutlimit
+
+      - alert: KillcordGateBypassed
+        expr: service:killcord_bypassed_runs:increase1h > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.service }} calls a provider around the gate, so its limits are not hard. Such runs in the last
+            hour: {{ $value }}.
+          runbook: docs/runbook.md#killcordgatebypassed
+
       - alert: KillcordUnpricedUsage
         expr: service_model:killcord_unpriced_calls:increase1h > 0
         for: 5m

@@ -78,6 +78,24 @@ groups:
               or min by (ledger, service, agent) (min_over_time(killcord_retry_cost_usd_total[1h]))
             )
           )
+      - record: service_limit:killcord_built_in_limits_passed:increase1h
+        expr: |
+          sum by (service, limit) (
+            max by (ledger, service, limit) (max_over_time(killcord_built_in_limits_passed_total[1h]))
+            - (
+              0 * max by (ledger, service, limit) (max_over_time(killcord_built_in_limits_passed_created[1h]) > time() - 3600)
+              or min by (ledger, service, limit) (min_over_time(killcord_built_in_limits_passed_total[1h]))
+            )
+          )
+      - record: service:killcord_bypassed_runs:increase1h
+        expr: |
+          sum by (service) (
+            max by (ledger, service) (max_over_time(killcord_bypassed_runs_total[1h]))
+            - (
+              0 * max by (ledger, service) (max_over_time(killcord_bypassed_runs_created[1h]) > time() - 3600)
+              or min by (ledger, service) (min_over_time(killcord_bypassed_runs_total[1h]))
+            )
+          )
       - record: service_model:killcord_unpriced_calls:increase1h
         expr: |
           sum by (service, model) (

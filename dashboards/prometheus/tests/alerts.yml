@@ -107,6 +107,39 @@ tests:
               summary: "An account of the budget tenant-daily has used 92% of its usd limit."
               runbook: docs/runbook.md#killcordsharedbudgetnearlyspent
 
+  - name: A run with no limit passes a built-in one
+    interval: 1m
+    input_series:
+      - series: killcord_built_in_limits_passed_total{ledger="l", service="support", limit="usd"}
+        values: 4 4 4 5x9
+    alert_rule_test:
+      - {alertname: KillcordRunWithoutLimit, eval_time: 2m30s}
+      - alertname: KillcordRunWithoutLimit
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: support, limit: usd}
+            exp_annotations:
+              summary: >-
+                A run of support has passed the built-in limit on usd, and no limit stops it. Such runs in the last
+                hour: 1.
+              runbook: docs/runbook.md#killcordrunwithoutlimit
+
+  - name: A client goes around the gate
+    interval: 1m
+    input_series:
+      - series: killcord_bypassed_runs_total{ledger="l", service="support"}
+        values: 4 7x9
+    alert_rule_test:
+      - {alertname: KillcordGateBypassed, eval_time: 5m30s}
+      - alertname: KillcordGateBypassed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: support}
+            exp_annotations:
+              summary: >-
+                support calls a provider around the gate, so its limits are not hard. Such runs in the last hour: 3.
+              runbook: docs/runbook.md#killcordgatebypassed
+
   - name: A model has no price
     interval: 1m
     input_series:

@@ -42,6 +42,7 @@ def check(
 
     loaded = load_policy(file)
     run = StoredRun("", 0, 0, 0, name, service, version, parse_tags(tag))
+    run.account.guarded = True
     budgets, prices, limits = explain.budgets(loaded), explain.prices(loaded), explain.limits(loaded, run, agent)
     if format is Format.JSON:
         return show_record({"budgets": budgets, "prices": prices, "limits": limits})
