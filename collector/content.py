@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from killcord.collector.dialects.usage_json import genkit_without_content
 from killcord.collector.otlp.decoding import LenientRequest
 
 DROPPED = b"(dropped)"
@@ -67,7 +68,11 @@ def _drop_from_span(span: Any) -> None:
 
 def _drop(pairs: Any) -> None:
     for pair in pairs:
-        _drop_value(pair.value, _holds_content(pair.key[-_CACHED_KEY_BYTES:]))
+        # An import drops content before the sidecar counts, and Genkit's usage is only in its reply.
+        if pair.key == b"genkit:output" and (usage := genkit_without_content(pair.value.string_value)):
+            pair.value.string_value = usage
+        else:
+            _drop_value(pair.value, _holds_content(pair.key[-_CACHED_KEY_BYTES:]))
 
 
 def _drop_value(value: Any, content: bool) -> None:

@@ -14,6 +14,7 @@ from killcord.storage.database import SECOND
 from tests.support import FakeClock
 
 CAPTURES = sorted(path.parent for path in (Path(__file__).parent / "data/captures").glob("*/expected.json"))
+USAGE_CASES = Path(__file__).parent / "data/usage"
 NOW = FakeClock().now
 _VALUE_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value", str: "string_value"}
 _span_ids = itertools.count(1)

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 
 from killcord.budgets.ledger.accounts import Ending
-from killcord.budgets.policy.prices import Prices, Usage
-from killcord.budgets.records import CallRecord
+from killcord.budgets.policy.prices import Prices
 from killcord.budgets.usage.from_spans import Activity
-from killcord.collector.counting import archiving, guarded, identity, merging, sighting_index
+from killcord.collector.counting import archiving, guarded, identity, merging, records, running_totals, sighting_index
 from killcord.collector.counting.archiving import ArchivedTrace
 from killcord.collector.counting.merging import Group, LocatedSighting
 from killcord.collector.counting.traces import Head, RunInTrace, Trace, TraceStore
@@ -21,7 +20,6 @@ from killcord.storage.database import Lock, Tx
 _CLUSTER = 64
 """The most sightings that are compared as possibly one call. Ids and nesting may take it to twice this."""
 _SAME_ID = 8
-_UNREPORTED = Usage()
 _TOOL, _AGENT, _MODEL = Kind.TOOL, Kind.AGENT, Kind.MODEL
 
 
@@ -111,12 +109,13 @@ class Count:
 
     def _place(self, trace: Trace) -> list[LocatedSighting]:
         """Put each changed span in its run, and return those that may be calls."""
+        running_totals.revise(trace)
         spans, head = trace.spans, trace.head
         by_run: dict[str | None, list[TraceSpan]] = defaultdict(list)
         for span in list(trace.changed.values()):
             by_run[span.run].append(span)
             if span.container is not None and (span.sighting is not None or span.kind is _MODEL):
-                self._cover(trace, spans[span.container])
+                self._cover_above(trace, span)
         for run, members in by_run.items():
             activity = self.activities[run or trace.hex]
             if (part := head.parts.get(run or "")) is None:
@@ -133,6 +132,19 @@ class Count:
         return [
             LocatedSighting(trace, span, span.sighting) for span in trace.changed.values() if span.sighting is not None
         ]
+
+    def _cover_above(self, trace: Trace, span: TraceSpan) -> None:
+        """A call replaces the usage of the span above it. One that only looks like a call gives way to that usage."""
+        while span.container is not None:
+            container = trace.spans[span.container]
+            if _is_vague(span) and not span.above_calls:
+                self._cover(trace, container if _is_vague(container) else span)
+                return
+            self._cover(trace, container)
+            if container.above_calls or not _is_vague(container):
+                return
+            container.above_calls = True
+            span = trace.changed[container.id] = container
 
     @staticmethod
     def _cover(trace: Trace, span: TraceSpan) -> None:
@@ -172,7 +184,7 @@ class Count:
                 self._enter(self.activities[span.booked[0] or trace.hex], span, span.booked, -1)
             self._enter(activity, span, booked, 1)
             if span.report and (span.booked or (0, 0))[:2] != booked[:2]:
-                self.reports.append(_report(trace, span, span.report))
+                self.reports.append(records.report(trace, span, span.report))
             span.booked = booked
 
     @staticmethod
@@ -276,14 +288,14 @@ class Count:
                 trace.changed[span.id] = span
                 if before:
                     activity = self.activities[before.run or trace.hex]
-                    activity.removed.append(_call(one, before))
+                    activity.removed.append(records.call_record(one, before))
                     activity.evidence -= 1
                 if after:
                     activity = self.activities[after.run or trace.hex]
                     if activity.trace_id is None:
                         part = trace.head.parts[after.run or ""]
                         self._summarise(trace, part, activity, [span], named=after.run is not None)
-                    activity.added.append(_call(one, after))
+                    activity.added.append(records.call_record(one, after))
                     activity.evidence += 1
 
     def _price(self, home: LocatedSighting, group: Group) -> CountedCall:
@@ -297,47 +309,6 @@ class Count:
         return CountedCall(span.run, span.agent, rates.cost(sighting.usage), rates.unpriced, merged, span.outer_agents)
 
 
-def _call(one: LocatedSighting, charge: CountedCall) -> CallRecord:
-    trace, span, sighting = one.trace, one.span, charge.merged or one.sighting
-    source, usage, span_id = trace.head.sources[span.source], sighting.usage or _UNREPORTED, span.id.hex()
-    return CallRecord(
-        trace.hex + span_id,
-        trace.head.received_ns,
-        False,
-        charge.run or trace.hex,
-        trace.hex,
-        span_id,
-        charge.agent,
-        source.service,
-        source.version,
-        sighting.model,
-        sighting.provider,
-        sighting.response_id,
-        span.start,
-        span.end,
-        usage.input,
-        usage.output,
-        usage.cache_read,
-        usage.cache_write,
-        usage.reasoning,
-        charge.nano_usd,
-        charge.unpriced,
-        outer_agents=list(charge.outer_agents) if charge.outer_agents else None,
-    )
-
-
-def _report(trace: Trace, span: TraceSpan, attributes: dict[str, str]) -> Report:
-    source = trace.head.sources[span.source]
-    return Report(
-        trace_id=trace.hex,
-        span_id=span.id.hex(),
-        name=span.name or "",
-        run_id=span.run or trace.hex,
-        agent=span.agent,
-        service=source.service,
-        version=source.version,
-        started_ns=span.start,
-        ended_ns=span.end,
-        error=span.error,
-        attributes=attributes,
-    )
+def _is_vague(span: TraceSpan) -> bool:
+    """It names a model, but has no usage and does not say that it is a call."""
+    return span.kind is not _MODEL and span.sighting is not None and span.sighting.usage is None

@@ -6,7 +6,7 @@ from killcord.budgets.ledger import archiving
 from killcord.budgets.ledger.accounts import decode_run
 from killcord.budgets.ledger.lifecycle import MAX_DEPTH
 from killcord.collector.counting.traces import RunInTrace, Trace
-from killcord.collector.dialects.spellings import short
+from killcord.collector.dialects.values import short
 from killcord.storage.database import Tx
 
 TENANT = "tenant"

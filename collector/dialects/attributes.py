@@ -6,13 +6,14 @@ An attribute is looked up by its encoded bytes. Most repeat exactly from span to
 from collections.abc import Iterable
 from typing import Any
 
-from killcord.collector.dialects.spellings import COUNTS, SPELLINGS, Fields, count, short
+from killcord.collector.dialects.spellings import COUNTS, JSON, SPELLINGS, Fields
+from killcord.collector.dialects.values import count, short
 from killcord.collector.otlp.decoding import Attribute
 
 OWN_PREFIX = "killcord."
 MAX_TEXT = 4096
-_WHOLE = ("metadata", "may_hold_secrets")
-_UNREPEATED = ("response_id", "call_id", "plain_request_id")
+_WHOLE = ("metadata", "may_hold_secrets", *JSON)
+_UNREPEATED = ("response_id", "call_id", "plain_request_id", *JSON)
 _REMEMBERED = 30_000
 _SHORT = 200
 _SETTING = 44

@@ -9,7 +9,7 @@ import msgspec
 from killcord.collector.dialects import attributes, spellings
 from killcord.collector.dialects.attributes import text
 from killcord.collector.dialects.model import Kind, SpanSource, TraceSpan
-from killcord.collector.dialects.spellings import MAX_NAME, short
+from killcord.collector.dialects.values import MAX_NAME, short
 from killcord.collector.otlp import decoding
 from killcord.collector.otlp.json_encoding import UNREADABLE
 from killcord.protocol.redaction import MAX_ERROR

@@ -11,7 +11,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from killcord.collector.dialects.spellings import count
+from killcord.collector.dialects.values import count
 
 SCOPE = "killcord.logs"
 _RUN = "killcord.run.id"
@@ -25,7 +25,9 @@ class _Event:
     session: str
     usage: Mapping[str, str]
     """From the record's attribute to the one under `gen_ai.usage.`."""
-    cache_is_apart: bool = False
+    apart: Mapping[str, tuple[str, ...]]
+    """The record's attributes that it leaves out of the input or the output."""
+    tool: str = "tool_name"
 
 
 _CLAUDE_CODE = _Event(
@@ -36,8 +38,9 @@ _CLAUDE_CODE = _Event(
         "output_tokens": "output_tokens",
         "cache_read_tokens": "cache_read.input_tokens",
         "cache_creation_tokens": "cache_write.input_tokens",
+        "cache_creation_1h_tokens": "cache_creation.ephemeral_1h_input_tokens",
     },
-    cache_is_apart=True,
+    apart={"input_tokens": ("cache_read_tokens", "cache_creation_tokens")},
 )
 _CODEX = _Event(
     "openai",
@@ -46,10 +49,28 @@ _CODEX = _Event(
         "input_token_count": "input_tokens",
         "output_token_count": "output_tokens",
         "cached_token_count": "cache_read.input_tokens",
+        "cache_write_token_count": "cache_write.input_tokens",
         "reasoning_token_count": "reasoning.output_tokens",
     },
+    apart={},
 )
-_TOOL_RESULTS = {"claude_code.tool_result": _CLAUDE_CODE, "codex.tool_result": _CODEX}
+_GEMINI_CLI = _Event(
+    "google",
+    "session.id",
+    {
+        "input_token_count": "input_tokens",
+        "output_token_count": "output_tokens",
+        "cached_content_token_count": "cache_read.input_tokens",
+        "thoughts_token_count": "reasoning.output_tokens",
+    },
+    apart={"input_tokens": ("tool_token_count",), "output_tokens": ("thoughts_token_count",)},
+    tool="function_name",
+)
+_TOOL_RESULTS = {
+    "claude_code.tool_result": _CLAUDE_CODE,
+    "codex.tool_result": _CODEX,
+    "gemini_cli.tool_call": _GEMINI_CLI,
+}
 
 
 def scalars(attributes: Iterable[KeyValue]) -> dict[str, Any]:
@@ -76,29 +97,31 @@ def _event(names: set[Any], found: dict[str, Any]) -> _Event | None:
     # Codex logs each completed response twice: once as the stream's event, and once with its counts.
     if "codex.sse_event" in names and found.get("event.kind") == "response.completed" and "input_token_count" in found:
         return _CODEX
-    return None
+    return _GEMINI_CLI if "gemini_cli.api_response" in names else None
 
 
 def _span(record: LogRecord, run_id: str | None) -> Span | None:
     found = scalars(record.attributes)
     names = {found.get("event.name"), getattr(record, "event_name", None), record.body.string_value}
     if tool_of := next((event for name, event in _TOOL_RESULTS.items() if name in names), None):
-        texts = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": found.get("tool_name")}
+        texts = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": found.get(tool_of.tool)}
         span = _new_span(record, found, tool_of, run_id, texts, found.get("tool_use_id") or found.get("call_id"))
-        span.name = f"execute_tool {found.get('tool_name', '')}".strip()
+        span.name = f"execute_tool {found.get(tool_of.tool, '')}".strip()
         if found.get("success") in (False, "false"):
             span.status.code = Status.STATUS_CODE_ERROR
         return span
     if (event := _event(names, found)) is None:
         return None
     usage = {ours: tokens for theirs, ours in event.usage.items() if (tokens := count(found.get(theirs))) is not None}
-    if event.cache_is_apart and "input_tokens" in usage:
-        usage["input_tokens"] += sum(tokens for key, tokens in usage.items() if key.startswith("cache_"))
+    for whole, parts in event.apart.items():
+        if whole in usage:
+            usage[whole] += sum(count(found.get(part)) or 0 for part in parts)
     texts = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": event.provider,
         "gen_ai.response.model": found.get("model"),
         "gen_ai.response.id": found.get("request_id"),
+        "gen_ai.response.service_tier": found.get("service_tier"),
     }
     span = _new_span(record, found, event, run_id, texts, found.get("request_id"))
     span.name, span.kind = f"chat {found.get('model', '')}".strip(), Span.SPAN_KIND_CLIENT

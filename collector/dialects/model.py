@@ -85,6 +85,11 @@ class TraceSpan(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     """Its parent is in another process, which may not report here."""
     outer_agents: tuple[str, ...] = ()
     """The other agents above it, the outermost first."""
+    reported: Usage | None = None
+    """Its usage as it was sent, if that may be a running total. `sighting` has the call's own part."""
+    wants_tools: bool = False
+    above_calls: bool = False
+    """It only looks like a call, and spans beneath it are calls."""
 
 
 def agents_around(agent: str | None, parent: str | None, around_parent: tuple[str, ...]) -> tuple[str, ...]:

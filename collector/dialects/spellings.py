@@ -1,14 +1,15 @@
 """How instrumentations name things: a table of spellings, and the few emitters that need an exception."""
 
-import hashlib
 import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from killcord.budgets.policy.prices import Usage
+from killcord.collector.dialects import usage as usages, usage_json
 from killcord.collector.dialects.model import Kind, Sighting, SpanSource, TraceSpan
-from killcord.protocol.budget_api import MAX_CALL_TOKENS
+from killcord.collector.dialects.values import model_name, short
 from killcord.storage.span_schema import AGENT_ATTRIBUTES, GRAPH_NODE
 
 _USAGE = "gen_ai.usage."
@@ -16,7 +17,14 @@ _USAGE = "gen_ai.usage."
 SPELLINGS: dict[str, tuple[str, ...]] = {
     # Of the spellings that one span has, the first stands. They are never added up.
     "operation": ("gen_ai.operation.name", "llm.request.type"),
-    "span_kind": ("openinference.span.kind", "traceloop.span.kind"),
+    "span_kind": (
+        "openinference.span.kind",
+        "traceloop.span.kind",
+        "langfuse.observation.type",
+        "langsmith.span.kind",
+        "genkit:metadata:subtype",
+        "spring.ai.kind",
+    ),
     "vercel_operation": ("ai.operationId",),
     "run": ("killcord.run.id",),
     "call_id": ("killcord.call.id",),
@@ -29,12 +37,29 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         "session.id",
         "traceloop.association.properties.thread_id",
     ),
-    "tool": ("gen_ai.tool.name", "tool.name", "ai.toolCall.name"),
-    "model": ("gen_ai.response.model", "llm.response.model_name", "ai.response.model", "llm.model_name"),
+    "tool": ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "spring.ai.tool.definition.name"),
+    "model": (
+        "gen_ai.response.model",
+        "llm.response.model_name",
+        "ai.response.model",
+        "llm.model_name",
+        "langfuse.observation.model.name",
+    ),
     "requested_model": ("gen_ai.request.model", "llm.request.model_name", "ai.model.id", "embedding.model_name"),
     "provider": ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system", "ai.model.provider"),
     "response_id": ("gen_ai.response.id", "ai.response.id"),
-    "service_tier": ("openai.response.service_tier", "gen_ai.openai.response.service_tier"),
+    "service_tier": (
+        "openai.response.service_tier",
+        "gen_ai.openai.response.service_tier",
+        "gen_ai.response.service_tier",
+        "anthropic.response.service_tier",
+        # The tier that was asked for, which the provider may not have granted.
+        "openai.request.service_tier",
+        "gen_ai.openai.request.service_tier",
+        "gen_ai.request.service_tier",
+    ),
+    "finish_reasons": ("gen_ai.response.finish_reasons",),
+    "cache_hit": ("litellm.cache_hit",),
     "input": (
         "llm.token_count.prompt",
         "ai.usage.inputTokens",
@@ -61,6 +86,9 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         _USAGE + "cache_read_tokens",
         _USAGE + "input_cached_tokens",
         _USAGE + "details.cache_read_tokens",
+        _USAGE + "cached_input_tokens",
+        _USAGE + "cached_tokens",
+        _USAGE + "input_tokens.cached",
     ),
     "cache_write": (
         "llm.token_count.prompt_details.cache_write",
@@ -71,8 +99,15 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         _USAGE + "cache_creation_input_tokens",
         _USAGE + "cache_write_tokens",
         _USAGE + "details.cache_write_tokens",
+        _USAGE + "cache_creation_tokens",
+        _USAGE + "input_tokens.cache_write",
     ),
-    "cache_write_1h": ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",),
+    "cache_write_5m": ("anthropic.usage.cache_creation.ephemeral_5m_input_tokens",),
+    "cache_write_1h": (
+        "anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
+        _USAGE + "cache_creation.ephemeral_1h_input_tokens",
+        _USAGE + "details.ephemeral_1h_input_tokens",
+    ),
     "reasoning": (
         "llm.token_count.completion_details.reasoning",
         "ai.usage.outputTokenDetails.reasoningTokens",
@@ -80,8 +115,22 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         _USAGE + "reasoning.output_tokens",
         _USAGE + "reasoning_tokens",
         _USAGE + "details.reasoning_tokens",
+        _USAGE + "details.thoughts_tokens",
+        _USAGE + "output_tokens.reasoning",
+        "llm.usage.reasoning_tokens",
     ),
     "total": ("llm.token_count.total", "ai.usage.totalTokens", _USAGE + "total_tokens", "llm.usage.total_tokens"),
+    "usage_json": (
+        "langfuse.observation.usage_details",
+        "langsmith.metadata.usage_metadata",
+        "metadata.usage_object",
+        "mlflow.chat.tokenUsage",
+    ),
+    "input_json": (_USAGE + "input_token_details",),
+    "output_json": (_USAGE + "output_token_details",),
+    "native_json": (_USAGE + "raw",),
+    "genkit_json": ("genkit:output",),
+    "genkit_name": ("genkit:name",),
     "logfire_type": ("logfire.span_type",),
     "may_hold_secrets": (
         *("error", "error.message", "error.stack", "exception.message", "exception.stacktrace"),
@@ -93,78 +142,82 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "plain_output": ("output_tokens",),
     "plain_cache_read": ("cache_read_tokens",),
     "plain_cache_write": ("cache_creation_tokens",),
+    "plain_cache_write_1h": ("cache_creation_1h_tokens",),
+    "plain_service_tier": ("service_tier",),
     "plain_model": ("model",),
     "plain_request_id": ("request_id",),
 }
 COUNTS = frozenset(
-    {"input", "output", "cache_read", "cache_write", "cache_write_1h", "reasoning", "total"}
-    | {"plain_input", "plain_output", "plain_cache_read", "plain_cache_write"}
+    {"input", "output", "cache_read", "cache_write", "cache_write_5m", "cache_write_1h", "reasoning", "total"}
+    | {"plain_input", "plain_output", "plain_cache_read", "plain_cache_write", "plain_cache_write_1h"}
 )
 """The fields that are read as whole numbers. The rest are read as text."""
+JSON = ("usage_json", "input_json", "output_json", "native_json", "genkit_json")
 
-Fields: Any = msgspec.defstruct("Fields", [(name, Any, None) for name in SPELLINGS], gc=False)
-"""One span's value, or None, for each row of `SPELLINGS`."""
+Fields: Any = msgspec.defstruct("Fields", [(name, Any, None) for name in (*SPELLINGS, "cache_is_apart")], gc=False)
+"""One span's value, or None, for each row of `SPELLINGS`, and whether its JSON left the cache out of the input."""
 
 _KINDS = {
     spelling: kind
     for kind, spellings in {
         Kind.MODEL: "chat generate_content text_completion completion embeddings embedding LLM EMBEDDING "
-        "doGenerate doStream doEmbed",
+        "doGenerate doStream doEmbed realtime_inference acompletion atext_completion aembedding",
         Kind.TOOL: "execute_tool handoff agent_handoff TOOL tool toolCall",
         Kind.AGENT: "invoke_agent invoke_workflow AGENT agent generateText streamText generateObject streamObject",
     }.items()
     for spelling in spellings.split()
 }
-_EMBEDDINGS = {"embeddings", "embedding", "EMBEDDING", "ai.embed.doEmbed", "ai.embedMany.doEmbed"}
+_SPAN_KINDS = _KINDS | dict.fromkeys(("generation", "llm", "model", "embedder"), Kind.MODEL) | {"tool_call": Kind.TOOL}
+_NOT_MODELS = ("prompt", "retriever")
+"""LangSmith gives these kinds of span the operations `chat` and `embeddings`."""
+_OTHER_OPERATIONS = re.compile(
+    r"agent|chain|task|step|cycle|workflow|tool|memory|retriev|plan|framework|speech|guardrail|eval|vector|unknown"
+)
+"""Operations that may name a model without calling it."""
 _PLACEHOLDER_AGENT = "OpenAI Agent"
 _LANGCHAIN_AGENT = re.compile(r'"lc_agent_name":\s*("(?:[^"\\]|\\.){1,1024}")')
 
 PROVIDER_SDKS = frozenset({"com.anthropic.sdk.python"})
 """Scopes whose counts are the provider's own, and so beat any other span of the same call."""
-_INPUT_WITHOUT_CACHE = "openlit.instrumentation.anthropic"
 _NODES_AS_AGENTS = "openlit.instrumentation.langgraph"
-_REASONING_TWICE = "gcp.vertex.agent"
-_CODEX = frozenset({"codex_cli_rs", "codex_exec", "codex_tui", "codex-tui", "codex-app-server", "codex_vscode"})
+_COUNTED_FROM_LOGS = frozenset(
+    {"codex_cli_rs", "codex_exec", "codex_tui", "codex-tui", "codex-app-server", "codex_vscode", "gemini-cli"}
+)
+"""Services that report each call in a log record, and repeat some of its counts on their own spans."""
 
-MAX_NAME = 256
 _MODEL, _TOOL, _AGENT, _OTHER = Kind.MODEL, Kind.TOOL, Kind.AGENT, Kind.OTHER
-
-
-def short(name: str) -> str:
-    """A name cut to the ledger's limit. Two long names that differ stay different."""
-    if len(name) <= MAX_NAME:
-        return name
-    return f"{name[: MAX_NAME - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
-
-def count(value: object) -> int | None:
-    """A token count from a number or a string. None if it is impossible, such as a negative one."""
-    try:
-        number = float(value) if isinstance(value, str | int | float) else -1
-    except ValueError:
-        return None
-    return round(number) if 0 <= number <= MAX_CALL_TOKENS else None
 
 
 def read(span: TraceSpan, fields: Any, source: SpanSource) -> None:
     """Fill in a span, which comes with its ids, times, name and error, from its attributes."""
     name, operation = span.name or "", fields.operation
-    kind = _KINDS.get(operation) or _KINDS.get(fields.span_kind) or _OTHER
+    kind = _KINDS.get(operation) or _SPAN_KINDS.get(fields.span_kind) or _OTHER
     if kind is _OTHER and fields.vercel_operation:
         kind = _KINDS.get(fields.vercel_operation.rpartition(".")[2], _OTHER)
     if name.startswith("claude_code."):
         kind = _claude_code(name, fields, source)
     if operation != "create_agent":
         span.agent = _agent(fields, kind, name, source.scope)
-    if fields.input is not None or fields.output is not None:
-        # Codex reports each call in a log record, and repeats the counts on the spans of its turns.
-        if kind is _MODEL or source.service not in _CODEX:
-            span.sighting = _sighting(fields, _usage(fields, source.scope))
+    if fields.usage_json or fields.input_json or fields.output_json:
+        usages.unpack(fields)
+    if kind is _MODEL and fields.genkit_name:
+        fields.model = fields.model or fields.genkit_name
+        usage_json.read_genkit(fields, fields.genkit_json or "{}")
+    if operation == "fetch_response" or fields.cache_hit in ("true", "True"):
+        # The usage is that of the earlier call whose reply this is.
+        kind = _OTHER
+    elif fields.input is not None or fields.output is not None:
+        if kind is _MODEL or source.service not in _COUNTED_FROM_LOGS:
+            span.sighting = _sighting(fields, usages.read(fields, source.scope))
+            if source.scope == usages.SPRING_AI and kind is _MODEL and span.parent:
+                span.reported, span.wants_tools = span.sighting.usage, "tool" in (fields.finish_reasons or "").lower()
     elif kind is _MODEL:
         if _only_prepares(fields, name, source.scope):
             kind = _OTHER
         elif span.error is None:
             span.sighting = _sighting(fields, None)
+    elif kind is _OTHER and (fields.model or fields.requested_model) and _looks_like_a_call(span, fields, source):
+        span.sighting = _sighting(fields, None)
     span.kind = kind
     # A model span makes a run only by the call that it is counted as, since another trace may have that call too.
     span.marked = kind is not _OTHER if span.sighting is None else kind > _MODEL
@@ -192,12 +245,25 @@ def _agent(fields: Any, kind: Kind, name: str, scope: str) -> str | None:
 
 
 def _only_prepares(fields: Any, name: str, scope: str) -> bool:
-    """Whether a model span with no usage is not the call: LlamaIndex's preparations, and logfire's opening of a stream.
+    """Whether a model span with no usage is not the call: a preparation for it, or logfire's opening of a stream.
 
     logfire reports that call when the stream ends, in a log span beside this one.
     """
     opens_stream = scope.startswith("logfire.") and fields.logfire_type != "log" and not fields.response_id
-    return opens_stream or "._prepare_" in name
+    return opens_stream or "._prepare_" in name or fields.span_kind in _NOT_MODELS
+
+
+def _looks_like_a_call(span: TraceSpan, fields: Any, source: SpanSource) -> bool:
+    """For a span that names a model, but has no usage and no kind that we know."""
+    name = span.name or ""
+    return bool(
+        (fields.provider or fields.response_id or fields.model)
+        and not (span.error or fields.span_kind or fields.vercel_operation)
+        and not _OTHER_OPERATIONS.search(fields.operation or "")
+        and source.service not in _COUNTED_FROM_LOGS
+        and not name.startswith("claude_code.")
+        and not _only_prepares(fields, name, source.scope)
+    )
 
 
 def _claude_code(name: str, fields: Any, source: SpanSource) -> Kind:
@@ -207,34 +273,19 @@ def _claude_code(name: str, fields: Any, source: SpanSource) -> Kind:
     if fields.plain_input is not None:
         fields.cache_read, fields.cache_write = fields.plain_cache_read, fields.plain_cache_write
         fields.input = fields.plain_input + (fields.cache_read or 0) + (fields.cache_write or 0)
-        fields.output = fields.plain_output
+        fields.output, fields.cache_write_1h = fields.plain_output, fields.plain_cache_write_1h
+    fields.service_tier = fields.service_tier or fields.plain_service_tier
     fields.model = fields.model or fields.plain_model
     fields.response_id = fields.plain_request_id or fields.response_id
     return _MODEL
 
 
-def _usage(fields: Any, scope: str) -> Usage:
-    tokens, output = fields.input, fields.output
-    cached = (fields.cache_read or 0) + (fields.cache_write or 0)
-    if tokens is not None and cached:
-        adds_up_without = fields.total == tokens + cached + (output or 0)
-        if cached > tokens or adds_up_without or scope == _INPUT_WITHOUT_CACHE:
-            tokens = count(tokens + cached)
-    if output is None:
-        if not _EMBEDDINGS.isdisjoint((fields.operation, fields.span_kind, fields.vercel_operation)):
-            output = 0
-    elif scope == _REASONING_TWICE and (fields.requested_model or "").startswith(("openai/", "anthropic/")):
-        output = max(output - (fields.reasoning or 0), 0)
-    return Usage(tokens, output, fields.cache_read, fields.cache_write, fields.cache_write_1h, fields.reasoning)
-
-
 def _sighting(fields: Any, usage: Usage | None) -> Sighting:
-    model, requested = fields.model or fields.requested_model, fields.requested_model
-    return Sighting(
-        usage,
-        model,
-        None if requested == model else requested,
-        fields.provider,
-        fields.response_id,
-        fields.service_tier,
-    )
+    model, requested = _model_names(fields.model, fields.requested_model)
+    return Sighting(usage, model, requested, fields.provider, fields.response_id, fields.service_tier)
+
+
+@lru_cache(maxsize=1024)
+def _model_names(answered: str | None, requested: str | None) -> tuple[str | None, str | None]:
+    model, requested = model_name(answered or requested), model_name(requested)
+    return model, None if requested == model else requested

@@ -103,3 +103,51 @@ def test_a_metric_is_never_added_on_top_of_spans(bench, metric_first):
     for path, body in sends if metric_first else sends[::-1]:
         export(bench, path, body)
     assert (bench.counter("metric_tokens"), bench.counter("tokens"), bench.open().remaining.tokens) == (0, 100, 900)
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["inference.usage.input_tokens"],
+        ["inference.operation.input_tokens"],
+        ["inference.usage.input_tokens", "inference.usage.cache_read.input_tokens"],
+        ["inference.operation.input_tokens", "inference.usage.input_tokens", "token.usage"],
+    ],
+)
+def test_metrics_that_repeat_each_other_count_once(bench, names, together):
+    exports = []
+    for name in names:
+        reader = InMemoryMetricReader()
+        meter = MeterProvider([reader], Resource({"service.name": "shop"}), shutdown_on_exit=False).get_meter("app")
+        labels = {"gen_ai.request.model": "gpt-4o"}
+        if ".usage." in name:
+            counter = meter.create_counter(f"gen_ai.client.{name}")
+            counter.add(60, labels | {"gen_ai.token.modality": "text"})
+            counter.add(40, labels | {"gen_ai.token.modality": "image"})
+        else:
+            labels |= {"gen_ai.token.type": "input"} if name == "token.usage" else {}
+            meter.create_histogram(f"gen_ai.client.{name}").record(100, labels)
+        exports.append(encode_metrics(reader.get_metrics_data()).SerializeToString())
+    export(bench, "/v1/metrics", *([b"".join(exports)] if together else exports) * 2)
+    assert bench.counter("metric_tokens", "shop", "gpt-4o", "input") == 100
+
+
+def test_gemini_cli_counts_once_from_its_log(bench):
+    session = {"session.id": "g1", "model": "gemini-2.5-flash"}
+    counts = {"input_token_count": 900, "output_token_count": 40, "thoughts_token_count": 10, "tool_token_count": 5}
+    response = session | counts | {"event.name": "gemini_cli.api_response"}
+    tool = session | {"event.name": "gemini_cli.tool_call", "function_name": "ls"}
+    export(bench, "/v1/logs", logs(response, tool, service="gemini-cli"))
+    traced = span({"gen_ai.operation.name": "llm_call", "gen_ai.usage.input_tokens": 900})
+    export(bench, "/v1/traces", request(traced, resource={"service.name": "gemini-cli"}))
+    assert [(call.run_id, call.input_tokens, call.output_tokens) for call in bench.calls()] == [("g1", 905, 50)]
+    assert bench.status("g1").used.tool_calls == 1
+
+
+def test_a_logs_service_tier_sets_the_price(bench):
+    event = {"event.name": "codex.sse_event", "event.kind": "response.completed", "model": "gpt-5.6-sol"}
+    event |= {"input_token_count": 1000, "output_token_count": 0}
+    for tier in ("default", "priority"):
+        export(bench, "/v1/logs", logs(event | {"conversation.id": tier, "service_tier": tier}))
+    assert bench.status("priority").used.usd > bench.status("default").used.usd

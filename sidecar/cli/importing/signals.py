@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from killcord.collector.dialects import logs, token_metrics
 from killcord.collector.otlp import decoding, json_encoding
 from killcord.collector.otlp.errors import Malformed
+from killcord.sidecar.cli.importing import variants
 
 _REQUESTS = {
     key: request
@@ -43,6 +44,7 @@ def read(message: Any) -> list[Content]:
         return [_content(_decode(message))]
     if not isinstance(message, dict):
         raise Malformed("is not OTLP: a request is a JSON object")
+    message = variants.standardise(message)
     keys = [key for key in message if key in _REQUESTS]
     if message and not keys:
         hint = next((hint for key, hint in _OTHER_FORMATS.items() if key in message), f"It has {[*message][:3]}")
@@ -56,9 +58,6 @@ def _from_json(key: str, resources: Any) -> Content:
         request = json_encoding.document_to_protobuf({key: resources}, request_type)
     except Malformed as error:
         raise Malformed(str(error).removeprefix("The body ")) from error
-    # A receiver ignores the fields that it does not know, and these would take every span with them.
-    if any(name.startswith("instrumentation") for resource in resources or () for name in resource):
-        raise Malformed("is in OTLP's layout from before 0.19. Rename instrumentationLibrarySpans to scopeSpans")
     return _content(
         decoding.check(request) if request_type is ExportTraceServiceRequest else request_type.FromString(request)
     )

@@ -43,6 +43,10 @@ def runs(count=3):
     return [otlp.request(root, otlp.chat(parent=root)) for root in roots]
 
 
+def protobuf_json(requests, **options):
+    return MessageToDict(ExportTraceServiceRequest.FromString(b"".join(requests)), **options)
+
+
 LAYOUTS = {
     "protobuf": b"".join,
     "one JSON document": lambda requests: as_json(b"".join(requests), indent=2),
@@ -51,6 +55,11 @@ LAYOUTS = {
     "JSON lines": lines,
     "JSON lines from PowerShell": lambda requests: lines(requests).decode().replace("\n", "\r\n\r\n").encode("utf-16"),
     "JSON lines with a byte order mark": lambda requests: b"\xef\xbb\xbf" + lines(requests),
+    "base64 ids": lambda requests: json.dumps(protobuf_json(requests)).encode(),
+    "base64 ids under protobuf's names": lambda requests: json.dumps(
+        protobuf_json(requests, preserving_proto_field_name=True)
+    ).encode(),
+    "the API of Tempo": lambda requests: json.dumps({"trace": protobuf_json(requests)}).encode(),
     "protobuf frames": frames,
     "zstd frames of protobuf": lambda requests: frames(map(zstd, requests)),
     "zstd frames of JSON": lambda requests: frames(zstd(as_json(request)) for request in requests),
@@ -69,6 +78,13 @@ def test_every_layout_is_read_whatever_the_name(data):
     files = killcord("import", "in", "--format", "json").json
     assert {Path(file["file"]).stem: file["spans"] for file in files} == dict.fromkeys(LAYOUTS, 6)
     assert query(data, TOTALS) == [(6 * len(LAYOUTS), 3 * len(LAYOUTS), 330 * len(LAYOUTS))]
+
+
+@pytest.mark.parametrize("name", ["import-base64-ids", "import-tempo-batches"])
+def test_another_programs_export_is_counted_once(data, name):
+    for _ in range(2):
+        assert killcord("import", str(otlp.USAGE_CASES / f"{name}.json")).status == 0
+    assert query(data, TOTALS) == [(1, 1, 620)]
 
 
 def test_protobuf_that_starts_like_json_is_protobuf(data):
@@ -113,14 +129,13 @@ def broken_files():
     first, second, _ = runs()
     no_id = otlp.chat()
     no_id.span_id = b""
-    base64_ids = json.dumps(MessageToDict(ExportTraceServiceRequest.FromString(second))).encode()
+    bad_ids = b.replace(b'"traceId": "', b'"traceId": "x')
     return [
         (a + b"\n" + b[:50] + b"\n" + c, 4, "line 2, column 51: is cut short"),
         (a + b"\n" + b[:-3], 2, r"line 2, column \d+: is cut short"),
         (a + b'\n{"spans": []}\n' + c, 4, "line 2: is not OTLP: it has no resourceSpans"),
         (a + b'\n{"resourceSpans": 7}', 2, "line 2: is not OTLP JSON: resourceSpans is not an array"),
-        (a + b"\n" + base64_ids + b"\n" + c, 4, "line 2: 2 spans were refused: traceId is not hex"),
-        (a.replace(b"scopeSpans", b"instrumentationLibrarySpans"), 0, "line 1: is in OTLP's layout from before"),
+        (a + b"\n" + bad_ids + b"\n" + c, 4, "line 2: 2 spans were refused: traceId is not hex"),
         (first + second[:-5], 2, f"byte {len(first)}: is cut short"),
         (first + otlp.request(no_id), 2, f"byte {len(first)}: 1 span was refused: a span id must be 8 bytes"),
         (frames([first, second])[:-5], 2, f"byte {len(first) + 4}: is cut short"),

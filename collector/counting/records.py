@@ -1,0 +1,56 @@
+"""A counted span, as the records that budgets and recovery take."""
+
+from killcord.budgets.policy.prices import Usage
+from killcord.budgets.records import CallRecord
+from killcord.collector.counting.merging import LocatedSighting
+from killcord.collector.counting.traces import Trace
+from killcord.collector.dialects.model import CountedCall, TraceSpan
+from killcord.recovery.from_spans.model import Report
+
+_UNREPORTED = Usage()
+
+
+def call_record(one: LocatedSighting, charge: CountedCall) -> CallRecord:
+    trace, span, sighting = one.trace, one.span, charge.merged or one.sighting
+    source, usage, span_id = trace.head.sources[span.source], sighting.usage or _UNREPORTED, span.id.hex()
+    return CallRecord(
+        trace.hex + span_id,
+        trace.head.received_ns,
+        False,
+        charge.run or trace.hex,
+        trace.hex,
+        span_id,
+        charge.agent,
+        source.service,
+        source.version,
+        sighting.model,
+        sighting.provider,
+        sighting.response_id,
+        span.start,
+        span.end,
+        usage.input,
+        usage.output,
+        usage.cache_read,
+        usage.cache_write,
+        usage.reasoning,
+        charge.nano_usd,
+        charge.unpriced,
+        outer_agents=list(charge.outer_agents) if charge.outer_agents else None,
+    )
+
+
+def report(trace: Trace, span: TraceSpan, attributes: dict[str, str]) -> Report:
+    source = trace.head.sources[span.source]
+    return Report(
+        trace_id=trace.hex,
+        span_id=span.id.hex(),
+        name=span.name or "",
+        run_id=span.run or trace.hex,
+        agent=span.agent,
+        service=source.service,
+        version=source.version,
+        started_ns=span.start,
+        ended_ns=span.end,
+        error=span.error,
+        attributes=attributes,
+    )
