@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from killcord.budgets.ledger import admission, holds
 from killcord.budgets.ledger.accounts import StoredRun, decode_run
-from killcord.budgets.ledger.unit_of_work import UnitOfWork, quiet
+from killcord.budgets.ledger.lifetimes import quiet
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.storage.cleanup.sweeping import SLICE
 from killcord.storage.clock import SteadyClock
 from killcord.storage.database import DAY, SECOND, Database, Lock, Tx

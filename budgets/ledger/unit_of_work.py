@@ -1,41 +1,31 @@
 """The runs and accounts that one transaction works on: locked and read once, changed in memory, written at the end."""
 
-import json
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
 
 import msgspec
 
 from killcord.budgets import records
-from killcord.budgets.ledger import archiving, bounds, bypasses
+from killcord.budgets.ledger import archiving, bounds, bypasses, shared_accounts
 from killcord.budgets.ledger.accounts import Outer, SharedAccount, Spend, StoredKill, StoredRun, decode_run
 from killcord.budgets.ledger.archiving import RESUMABLE_FOR
 from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.call_counters import CallCounters
 from killcord.budgets.ledger.holds import Hold
+from killcord.budgets.ledger.lifetimes import keep_until, quiet
 from killcord.budgets.ledger.observer import RunObserver
-from killcord.budgets.ledger.pauses import QUIET
 from killcord.budgets.policy.dimensions import SPEND
 from killcord.budgets.policy.model import FOREVER, Budget, Plan, Policy
 from killcord.budgets.records import CallRecord
-from killcord.storage.cleanup.expiry import RESEND_WINDOW
-from killcord.storage.database import DAY, HOUR, MINUTE, Lock, Tx, replacing
+from killcord.storage.database import DAY, HOUR, Lock, Tx, replacing
 from killcord.storage.queues import outbox
 
 KILLS = "kills"
 """The channel that carries the id of each run whose kills change."""
 
-STRAGGLER_QUIET = MINUTE
-_WINDOW_KEPT = 8 * DAY
-_UNUSED_ACCOUNT_KEPT = 90 * DAY
 _PASSED_ON = (*SPEND, "tool_calls", "retries")
 """The limits that also apply to nested runs. The deadline is not one: they are stopped by the outer run's kill."""
 
-_ACCOUNT = replacing("steps", "tokens", "nano_usd", "state")
-_ACCOUNT_AND_EXPIRY = replacing("steps", "tokens", "nano_usd", "keep_until_ns", "state")
-
 _encode = msgspec.msgpack.Encoder().encode
-_decode_account = msgspec.msgpack.Decoder(SharedAccount).decode
 
 
 class UnknownRun(Exception):
@@ -150,7 +140,7 @@ class UnitOfWork:
         for budget, label in self.shares(run):
             for value in budget.scopes(label, agents):
                 starts, ends = budget.period(at)
-                account_id, scope = _account_names(budget, value, starts)
+                account_id, scope = shared_accounts.names(budget, value, starts)
                 if account_id not in self._moves:
                     move = SharedAccount(budget=budget.name, scope=scope, starts_ns=starts, ends_ns=ends)
                     self._moves[account_id] = move
@@ -164,7 +154,7 @@ class UnitOfWork:
             if self._lock:
                 self.tx.lock(Lock.ACCOUNT, unread)
             for found, state in self.tx.rows_in("SELECT id, state FROM accounts WHERE id IN ({})", unread):
-                self._accounts[found] = _decode_account(state)
+                self._accounts[found] = shared_accounts.decode(state)
             for moved_id, move in self._moves.items():
                 if (account := self._accounts.setdefault(moved_id, move)) is not move:
                     account.used.add(move.used)
@@ -292,7 +282,7 @@ class UnitOfWork:
                 bypasses.recount(tx, run)
         tx.insert(
             "runs",
-            [(r.id, r.received_ns, self._due(r), _keep_until(r), int(bool(r.outer)), _encode(r)) for r in kept],
+            [(r.id, r.received_ns, self._due(r), keep_until(r), int(bool(r.outer)), _encode(r)) for r in kept],
             replacing("due_ns", "keep_until_ns", "nested", "state"),
         )
         if gone:
@@ -343,42 +333,4 @@ class UnitOfWork:
     def _save_accounts(self) -> None:
         if self._moves:
             self.account(next(iter(self._moves)))
-        rows: dict[bool, list[tuple[object, ...]]] = {False: [], True: []}
-        for account_id, account in self._accounts.items():
-            account.used.clamp()
-            account.held.clamp()
-            unending = account.ends_ns == FOREVER
-            keep = self.now + _UNUSED_ACCOUNT_KEPT if unending else max(account.ends_ns, self.now) + _WINDOW_KEPT
-            used, extra = account.used, account.extra
-            net = [
-                used.steps - extra.get("steps", 0),
-                used.tokens - extra.get("tokens", 0),
-                used.usd - extra.get("usd", 0),
-            ]
-            window = (account.starts_ns, account.ends_ns)
-            # An index entry costs a page to write, even when it does not change.
-            same_expiry = not unending and account.ends_ns > self.now
-            row = (account_id, account.budget, *window, *net, min(keep, FOREVER), _encode(account))
-            rows[same_expiry].append(row)
-        self.tx.insert("accounts", rows[False], _ACCOUNT_AND_EXPIRY)
-        self.tx.insert("accounts", rows[True], _ACCOUNT)
-
-
-def quiet(run: StoredRun) -> int:
-    """How long a run that nobody is going to end may be silent before it is over."""
-    if run.account.guarded:
-        return QUIET if run.ends == "when_quiet" else STRAGGLER_QUIET
-    return STRAGGLER_QUIET if run.likely_ending else QUIET
-
-
-def _keep_until(run: StoredRun) -> int | None:
-    if run.running or run.account.held.steps or (run.account.kill and not run.released):
-        return None
-    return run.active_ns + (RESUMABLE_FOR if run.resumable else DAY if run.outcome == "abandoned" else RESEND_WINDOW)
-
-
-@lru_cache(maxsize=4096)
-def _account_names(budget: Budget, value: str, starts: int) -> tuple[str, str]:
-    """A shared account's id, and what a message calls it."""
-    scope = f"{budget.per} {value!r}" + (f" this {budget.window}" if budget.window else "")
-    return json.dumps([budget.name, budget.per, value, budget.window, starts]), scope
+        shared_accounts.save(self.tx, self._accounts)

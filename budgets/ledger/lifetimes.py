@@ -1,0 +1,22 @@
+"""How long the ledger waits for a silent run, and how long it keeps one that is over."""
+
+from killcord.budgets.ledger.accounts import StoredRun
+from killcord.budgets.ledger.archiving import RESUMABLE_FOR
+from killcord.budgets.ledger.pauses import QUIET
+from killcord.storage.cleanup.expiry import RESEND_WINDOW
+from killcord.storage.database import DAY, MINUTE
+
+STRAGGLER_QUIET = MINUTE
+
+
+def quiet(run: StoredRun) -> int:
+    """How long a run that nobody is going to end may be silent before it is over."""
+    if run.account.guarded:
+        return QUIET if run.ends == "when_quiet" else STRAGGLER_QUIET
+    return STRAGGLER_QUIET if run.likely_ending else QUIET
+
+
+def keep_until(run: StoredRun) -> int | None:
+    if run.running or run.account.held.steps or (run.account.kill and not run.released):
+        return None
+    return run.active_ns + (RESUMABLE_FOR if run.resumable else DAY if run.outcome == "abandoned" else RESEND_WINDOW)
