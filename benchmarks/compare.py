@@ -146,12 +146,19 @@ def gate(seconds: float) -> Iterator[Row]:
             time.sleep(0.1)
             return took
 
-        # They take turns, 50 calls each, so that all three meet the same noise and none meets another's aftermath.
-        with killcord.run("bench", tags={"tenant": "acme"}):
-            turns = [
-                (outside.run(median, direct), median(direct), outside.run(median, proxied))
-                for _ in range(max(int(seconds / 3), 2))
-            ]
+        def take_turns(count: int) -> list[tuple[float, float, float]]:
+            """50 calls each, so that all three meet the same noise and none meets another's aftermath.
+
+            This is not a generator, since a block in one guards all that its code calls, in any context.
+            """
+            with killcord.run("bench", steps=100 * count, tags={"tenant": "acme"}) as run:
+                found = [
+                    (outside.run(median, direct), median(direct), outside.run(median, proxied)) for _ in range(count)
+                ]
+                assert run.status().used.steps == 50 * count, "the gate did not see exactly the guarded calls"
+            return found
+
+        turns = take_turns(max(int(seconds / 3), 2))
     ours.send("stop")
     bare, guarded, through_proxy = map(statistics.median, zip(*turns, strict=True))
     added, proxy = guarded - bare, through_proxy - bare
