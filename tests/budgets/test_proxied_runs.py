@@ -46,7 +46,7 @@ def test_its_root_span_ends_it_as_that_ended(bench):
     assert (bench.status(run).state, bench.status(run).used.steps, bench.status(run).bypassed) == ("failed", 1, [])
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["settle", "own", "other"]), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["settle", "own", "other"])), ids="-".join)
 def test_a_span_that_overtakes_its_calls_settlement_still_counts_once(bench, order):
     reserve(bench, "call", started=0.01, ends="with_call")
     acts = {
