@@ -23,9 +23,8 @@ _BACKSLASH, _QUOTE = b'\\"'
 _ESCAPES = [json.dumps(chr(byte))[1:-1].encode() for byte in range(_BACKSLASH + 1)]
 _GROWTH = np.array([len(escape) - 1 for escape in _ESCAPES])
 _ESCAPE_BYTES = 2**19
-_MARKS = pa.array(["{", ",", '",', "{}", "}", '"}', "null"], pa.string())
-_FIRST, _NEXT, _EMPTY, _LAST, _NULL = 0, 1, 3, 4, 6
-"""Places in `_MARKS`. The one after `_NEXT`, and the one after `_LAST`, closes a string first."""
+_ENDS = pa.array(["}", "{}"], pa.string())
+_QUOTES = pa.array(["", '"'], pa.string())
 
 
 @cache
@@ -63,40 +62,33 @@ class AttributeColumn:
 
 
 def objects(attributes: AttributeColumn) -> pa.Array:
-    """A JSON object for each row.
-
-    Each pair is three pieces of text: a mark, a key and a value. One `take` lays all the pieces end to end.
-    """
+    """A JSON object for each row. One `take` lays the texts of all the pairs end to end."""
     if not len(attributes.places):
         return pa.repeat(constant("{}"), attributes.rows)
+    pairs, bounds = _pairs(attributes), attributes.bounds
+    is_empty = bounds[1:] == bounds[:-1]
+    pieces = np.insert(attributes.places, bounds[1:], len(pairs) + is_empty)
+    laid = pa.concat_arrays([pairs, _ENDS]).take(pieces)
+    rows, data = offsets(laid)[bounds + np.arange(len(bounds))], laid.buffers()[2]
+    np.frombuffer(data, np.uint8)[rows[:-1]] = ord("{")  # In place of the first pair's comma.
+    return pa.StringArray.from_buffers(attributes.rows, pa.py_buffer(rows), data)
+
+
+def _pairs(attributes: AttributeColumn) -> pa.Array:
+    """Each distinct attribute as `,"key":value`. Strings are most of the bytes, so they are copied only once."""
     keys, values = attributes.keys, attributes.values
-    names = strings(keys.dictionary)
-    texts = [_MARKS, join(names, ":"), join(names, ':"')]
-    value_at, is_string = np.full(len(keys), _NULL, np.int32), np.zeros(len(keys), bool)
+    text = values.field("string_value")
+    is_string = text.is_valid().cast(pa.int32()).to_numpy()
+    others, other_at = [pa.array(["null", ""], pa.string())], is_string.copy()
     for field, convert in _CONVERTERS.items():
         column = values.field(field)
         if column.null_count < len(column):
-            present = column.is_valid().to_numpy(zero_copy_only=False)
-            places, start = np.flatnonzero(present), sum(map(len, texts))
-            if field == "string_value":
-                is_string, value_at[places] = present, start + places
-            else:
-                column, value_at[places] = column.take(places), start + np.arange(len(places))
-            texts.append(convert(column))
-
-    bounds, places = attributes.bounds, attributes.places
-    key_at = (len(_MARKS) + keys.indices.to_numpy() + is_string * len(names)).astype(np.int32)
-    is_string = is_string.take(places)
-    filled = bounds[1:] > bounds[:-1]
-    pieces = np.empty((len(places), 3), np.int32)
-    pieces[1:, 0] = _NEXT + is_string[:-1]
-    pieces[bounds[:-1][filled], 0] = _FIRST
-    pieces[:, 1] = key_at.take(places)
-    pieces[:, 2] = value_at.take(places)
-    closers = np.where(filled, _LAST + is_string[bounds[1:] - 1], _EMPTY)
-    laid = pa.concat_arrays(texts).take(np.insert(pieces.ravel(), bounds[1:] * 3, closers))
-    rows = offsets(laid)[bounds * 3 + np.arange(len(bounds))]
-    return pa.StringArray.from_buffers(attributes.rows, pa.py_buffer(rows), laid.buffers()[2])
+            places = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+            other_at[places] = sum(map(len, others)) + np.arange(len(places))
+            others.append(convert(column.take(places)))
+    names, quotes = join(",", strings(keys.dictionary), ":").take(keys.indices), _QUOTES.take(is_string)
+    parts = names, quotes, _escaped(text), quotes, pa.concat_arrays(others).take(other_at)
+    return pc.binary_join_element_wise(*parts, constant(""), null_handling="replace")
 
 
 def strings(column: pa.Array) -> pa.Array:
@@ -179,7 +171,6 @@ _PLAIN: dict[str, Any] = {
     "kvlist_value": _map,
 }
 _CONVERTERS: dict[str, Any] = {
-    "string_value": _escaped,
     "bool_value": lambda column: column.cast(pa.string()),
     "int_value": lambda column: column.cast(pa.string()),
     "double_value": _doubles,
