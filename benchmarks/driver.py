@@ -1,7 +1,6 @@
 """A load generator that leaves most of the processor to what it measures, and speaks only to loopback."""
 
 import asyncio
-import json
 import statistics
 import time
 from collections import Counter
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -39,9 +39,9 @@ class Connection:
             raise ConnectionError from error
 
     async def ask(self, path: str, body: dict[str, Any]) -> Any:
-        status, reply = await self.post(path, json.dumps(body).encode(), JSON)
+        status, reply = await self.post(path, msgspec.json.encode(body), JSON)
         assert 200 <= status < 300, (status, reply)
-        return json.loads(reply)
+        return msgspec.json.decode(reply)
 
     def close(self) -> None:
         if self._streams:

@@ -129,14 +129,16 @@ class Ledger:
 
     def sweeps(self, db: Database) -> list[Callable[[], bool]]:
         """The background steps. Each handles a slice of overdue rows in a transaction, and says if there were any."""
-        return [
-            partial(sweeping.sweep, db, "holds", "due_ns", lambda tx, ids: sweep.expire_holds(self._unit(tx), ids)),
-            *(
-                partial(sweeping.sweep, db, "runs", due, lambda tx, ids: sweep.check_runs(self._unit(tx), ids))
-                for due in ("due_ns", "check_ns")
-            ),
-            partial(freezing.look_again, db, self._unit),
-        ]
+
+        def of(table: str, column: str, work: Callable[[UnitOfWork, list[str]], object]) -> Callable[[], bool]:
+            return partial(sweeping.sweep, db, table, column, lambda tx, ids: work(self._unit(tx), ids))
+
+        steps = {
+            ("holds", "due_ns"): of("holds", "due_ns", sweep.expire_holds),
+            **{("runs", column): of("runs", column, sweep.check_runs) for column in ("due_ns", "check_ns")},
+            ("freezes", "due_ns"): partial(freezing.look_again, db, self._unit),
+        }
+        return sweeping.when_due(db, steps)
 
     def kill_frozen(self, db: Database) -> None:
         freezing.kill_covered(db, self._unit)

@@ -8,7 +8,7 @@ import msgspec
 from killcord.recovery.operations import store
 from killcord.recovery.operations.model import StoredOperation
 from killcord.recovery.operations.store import Operations
-from killcord.storage.cleanup.sweeping import sweep
+from killcord.storage.cleanup.sweeping import sweep, when_due
 from killcord.storage.database import DAY, Database, Lock, Tx
 
 _LOOK_AGAIN = 7 * DAY
@@ -24,16 +24,14 @@ _HAS_PENDING_APPROVAL = "SELECT 1 FROM approvals WHERE run_id = ? AND keep_until
 
 def steps(db: Database) -> list[Callable[[], bool]]:
     """Each does one slice of what is due in one table, and returns whether there may be more."""
-    return [
-        partial(sweep, db, "run_results", "keep_until_ns", _forget_runs),
-        partial(sweep, db, "dead_letters", "keep_until_ns", _forget_letters),
-        partial(sweep, db, "operations", "due_ns", _review_operations),
-        partial(sweep, db, "approvals", "keep_until_ns", _forget_approvals),
-        *(
-            partial(sweep, db, table, "keep_until_ns", partial(_forget, table))
-            for table in ("job_inputs", "redrives", "dead_inside")
-        ),
-    ]
+    works: dict[tuple[str, str], Callable[[Tx, list[str]], object]] = {
+        ("run_results", "keep_until_ns"): _forget_runs,
+        ("dead_letters", "keep_until_ns"): _forget_letters,
+        ("operations", "due_ns"): _review_operations,
+        ("approvals", "keep_until_ns"): _forget_approvals,
+        **{(table, "keep_until_ns"): partial(_forget, table) for table in ("job_inputs", "redrives", "dead_inside")},
+    }
+    return when_due(db, {place: partial(sweep, db, *place, work) for place, work in works.items()})
 
 
 def _forget_approvals(tx: Tx, ids: list[str]) -> None:

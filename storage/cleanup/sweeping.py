@@ -1,6 +1,6 @@
 """Background work on the rows that are due, a slice at a time. A row that fails never holds up the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,30 @@ def sweep(
 
     isolating(db, table, ids, work, put_off)
     return bool(ids)
+
+
+def when_due(db: Database, steps: Mapping[tuple[str, str], Callable[[], bool]]) -> list[Callable[[], bool]]:
+    """These steps, given by table and column, after one that finds which have nothing due. So a quiet round is a query.
+
+    Once a step has run, the rest look for themselves, as it may have made something due.
+    """
+    query = "SELECT " + ", ".join(f"(SELECT MIN({column}) FROM {table} WHERE {column} <= ?)" for table, column in steps)
+    quiet: set[tuple[str, str]] = set()
+
+    def look() -> bool:
+        quiet.clear()
+        (earliest,) = db.read(lambda tx: tx.rows(query, [tx.now] * len(steps)))
+        quiet.update(place for place, due in zip(steps, earliest, strict=True) if due is None)
+        return False
+
+    def unless_quiet(place: tuple[str, str]) -> bool:
+        if place in quiet:
+            quiet.remove(place)
+            return False
+        quiet.clear()
+        return steps[place]()
+
+    return [look, *(partial(unless_quiet, place) for place in steps)]
 
 
 def isolating(
