@@ -8,7 +8,8 @@ from typing import Any
 from killcord.storage.database import Lock, Row, Tx
 from killcord.storage.postgres.pipeline import Pipeline
 
-_BRIEFLY = "SET LOCAL lock_timeout = '250ms'"
+_BRIEFLY = ("SET LOCAL lock_timeout = '250ms'", "SET LOCAL plan_cache_mode = force_generic_plan")
+"""Brief work finds its rows by their keys. The server would plan each search of a few keys anew, to no gain."""
 
 
 @lru_cache(maxsize=4096)
@@ -63,11 +64,12 @@ class PostgresTx(Tx):
 
     def wait_briefly(self) -> None:
         self._waits_briefly = True
-        self.write(_BRIEFLY)
+        for setting in _BRIEFLY:
+            self.write(setting)
 
     def start_over(self) -> None:
         for done in (self._held, self.counts, self.notices, self.after_commit):
             done.clear()
         self.write("ROLLBACK AND CHAIN")
         if self._waits_briefly:
-            self.write(_BRIEFLY)
+            self.wait_briefly()
