@@ -230,15 +230,27 @@ class UnitOfWork:
         for account_id in hold.account_ids:
             self._moves.setdefault(account_id, SharedAccount()).held.add(spend, sign)
 
-    def charge(self, run: StoredRun, agents: list[str], call: CallRecord, at: int, sign: int = 1) -> None:
-        """Put a call on every account that it touches, or with a sign of -1 take it off again."""
-        spend = Spend(sign, sign * ((call.input_tokens or 0) + (call.output_tokens or 0)), sign * (call.nano_usd or 0))
+    def charge(self, run: StoredRun, agents: list[str], calls: Sequence[CallRecord], at: int, sign: int = 1) -> None:
+        """Put calls on every account that they touch, or with a sign of -1 take them off. They have the same agents."""
+        tokens = usd = 0
+        for call in calls:
+            given, made = call.input_tokens, call.output_tokens
+            tokens += (given or 0) + (made or 0)
+            usd += call.nano_usd or 0
+            if not call.guarded:
+                run.unguarded_calls += sign
+            if given is None or made is None:
+                run.unreported_calls += sign
+            if call.estimated or call.unpriced:
+                run.estimated_calls += sign * call.estimated
+                run.unpriced_calls += sign * call.unpriced
+        spend = Spend(sign * len(calls), sign * tokens, sign * usd)
         run.account.used.add(spend)
         for name in dict.fromkeys(agents) if len(agents) > 1 else agents:
             run.agent(name).used.add(spend)
         for dimension in SPEND if run.outer else ():
             self.draw(run, dimension, getattr(spend, dimension))
-        path = call.agents
+        path = calls[0].agents
         hours = run.hours.setdefault("\0".join(path), {})
         if (spent := hours.get(at // HOUR)) is None:
             hours[at // HOUR] = spend
@@ -246,14 +258,7 @@ class UnitOfWork:
             spent.add(spend)
         if self.shares(run):
             self.share(run, path, at, spend)
-        if not call.guarded:
-            run.unguarded_calls += sign
-        if call.input_tokens is None or call.output_tokens is None:
-            run.unreported_calls += sign
-        if call.estimated or call.unpriced:
-            run.estimated_calls += sign * call.estimated
-            run.unpriced_calls += sign * call.unpriced
-        self.rows.counters.add(call, sign)
+        self.rows.counters.add(calls, sign)
 
     def bounds(
         self, run: StoredRun, agents: Iterable[str] = (), shared: Iterable[tuple[Budget, str]] = ()

@@ -118,17 +118,16 @@ class Policy:
         self._plan_cached = lru_cache(maxsize=4096)(self._plan)
 
     def plan(self, labels: Mapping[str, str]) -> Plan:
-        return self._plan_cached(tuple((key, labels[key]) for key in self._keys if key in labels))
+        return self._plan_cached(tuple([(key, labels[key]) for key in self._keys if key in labels]))
 
     def shares(self, runs: Iterable[Mapping[str, str]]) -> list[tuple[Budget, str | None]]:
         """The shared budgets that match any of these runs' labels, each once for each value of its `per`."""
-        found = (
-            (budget, None if budget.per == "agent" else labels[budget.per])
-            for labels in runs
-            for budget in self.plan(labels).shared
-            if budget.per == "agent" or budget.per in labels
-        )
-        return list(dict.fromkeys(found))
+        found: dict[tuple[Budget, str | None], None] = {}
+        for labels in runs:
+            for budget in self.plan(labels).shared:
+                if budget.per == "agent" or budget.per in labels:
+                    found[budget, None if budget.per == "agent" else labels[budget.per]] = None
+        return list(found)
 
     def _plan(self, labels: tuple[tuple[str, str], ...]) -> Plan:
         values = dict(labels)

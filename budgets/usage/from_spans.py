@@ -1,5 +1,6 @@
 """Charging what spans report, after the fact, and killing a run as soon as that puts it over."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import msgspec
@@ -56,8 +57,9 @@ class Activity(msgspec.Struct, gc=False):
 def observe(unit: UnitOfWork, activities: Mapping[str, Activity]) -> dict[str, StoredKill]:
     """Apply a batch, and return the kill of each of its runs that has one."""
     unit.load(activities.keys())
-    added = {call.id for activity in activities.values() for call in activity.added}
-    services = {call.service or "" for activity in activities.values() for call in activity.added}
+    calls = [call for activity in activities.values() for call in activity.added]
+    services = {call.service or "" for call in calls}
+    added = {call.id for call in calls} if any(activity.removed for activity in activities.values()) else set()
     from_metrics.take_back(unit, services)
     charged = []
     for run_id, activity in activities.items():
@@ -87,13 +89,16 @@ def _charge(unit: UnitOfWork, run: StoredRun, activity: Activity, added: set[str
     run.evidence += activity.evidence
     run.active_ns = run.active_ns if run.account.guarded and run.running else unit.now
     for call in activity.removed:
-        unit.charge(run, [call.agent] if call.agent else [], call, call.started_ns, -1)
+        unit.charge(run, [call.agent] if call.agent else [], [call], call.started_ns, -1)
         if call.id not in added:
             unit.calls.append(replace(call, deleted=True))
+    alike: dict[tuple[object, ...], list[CallRecord]] = defaultdict(list)
     for call in activity.added:
         if call.delivery_id and run.account.guarded:
             call.delivery_id = None
-        unit.charge(run, [call.agent] if call.agent else [], call, call.started_ns)
+        alike[call.agent, call.outer_agents and tuple(call.outer_agents), call.started_ns // HOUR].append(call)
+    for calls in alike.values():
+        unit.charge(run, [calls[0].agent] if calls[0].agent else [], calls, calls[0].started_ns)
     unit.calls += activity.added
     for call_id, agents in activity.agents_of_guarded.items():
         _attribute(unit, run, call_id, agents)
@@ -111,8 +116,7 @@ def _charge(unit: UnitOfWork, run: StoredRun, activity: Activity, added: set[str
         lifecycle.end_if_done(unit, run)
     if not unit.shares(run):
         return []
-    spent = {(call.agent, *(call.outer_agents or ()), call.started_ns // HOUR): call for call in activity.added}
-    places = [(call.agents, call.started_ns) for call in spent.values()]
+    places = [(calls[0].agents, calls[0].started_ns) for calls in alike.values()]
     places += [(agents, at) for agents, at, _ in run.spent()] if relabelled else ()
     return list(dict.fromkeys(pair for agents, at in places for pair in unit.shared(run, agents, at)))
 
@@ -148,7 +152,7 @@ def _attribute(unit: UnitOfWork, run: StoredRun, call_id: str, agents: list[str]
         return
     before, hold.call = hold.call, replace(hold.call, agent=agents[-1], outer_agents=agents[:-1] or None)
     if hold.status in (HoldStatus.ESTIMATED, HoldStatus.SETTLED):
-        unit.charge(run, [], before, before.received_ns, -1)
-        unit.charge(run, agents[-1:], hold.call, before.received_ns)
+        unit.charge(run, [], [before], before.received_ns, -1)
+        unit.charge(run, agents[-1:], [hold.call], before.received_ns)
         unit.calls.append(hold.call)
     holds.replace(unit.tx, hold)

@@ -164,7 +164,12 @@ class Count:
             part.idle = False
             for span in members:
                 parent = spans.get(span.parent)
-                self._describe(trace, part, span, parent)
+                if span.start < part.first_ns:
+                    part.first_ns = span.start
+                if span.end > part.last_ns:
+                    part.last_ns = span.end
+                if span.tags or span.error or parent is None or parent.run != span.run:
+                    self._describe(trace, part, span, parent)
                 if span.engine is not None:
                     deliveries.note(trace, part, span, span.engine)
                 if span.marked:
@@ -208,10 +213,7 @@ class Count:
 
     @staticmethod
     def _describe(trace: Trace, part: RunInTrace, span: TraceSpan, parent: TraceSpan | None) -> None:
-        if span.start < part.first_ns:
-            part.first_ns = span.start
-        if span.end > part.last_ns:
-            part.last_ns = span.end
+        """Note what a span says of its run: its tags, its error, or, if it is topmost, the run's ending."""
         if span.tags and len(part.tags) < MAX_TAGS:
             part.tags = span.tags | part.tags
         if span.error and span.agent:

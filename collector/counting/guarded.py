@@ -27,18 +27,17 @@ _FAMILY = re.compile(r"[a-z]*")
 
 def find(tx: Tx, groups: list[Group]) -> dict[int, Hold | None]:
     """By position, the groups that a guarded call covers, each with its hold unless that is gone or ambiguous."""
+    sightings = [one for group in groups for one in group]
+    call_ids = {one.span.call_id for one in sightings if one.span.call_id}
     found: dict[int, Hold | None] = {
         position: None
-        for position, group in enumerate(groups)
+        for position, group in (enumerate(groups) if COUNTED in call_ids else ())
         for one in group
         if one.span.call_id == COUNTED and not any(other.span.charge for other in group)
     }
     if not groups or not holds.exist(tx):
         return found
-    sightings = [one for group in groups for one in group]
-    by_id = {
-        hold.call.id: hold for hold in holds.named(tx, {one.span.call_id for one in sightings if one.span.call_id})
-    }
+    by_id = {hold.call.id: hold for hold in holds.named(tx, call_ids)}
     response_ids = {one.sighting.response_id for one in sightings if one.sighting.response_id}
     by_response = {hold.call.response_id: hold for hold in holds.answered_as(tx, response_ids)}
     # A proxy knows a task's calls by their trace.

@@ -102,7 +102,8 @@ class Trace:
         self.children: dict[bytes, list[bytes]] = {}
         self.responses: dict[str, list[bytes]] = {}
         self.changed: dict[bytes, TraceSpan] = {}
-        self.put(head.spans)
+        if head.spans:
+            self.put(head.spans)
 
     @property
     def own(self) -> str:
@@ -135,7 +136,7 @@ class Trace:
             if (parent := spans.get(span.parent)) is not None and _inherit(span, parent):
                 changed[span.id] = span
                 if span.id in children:
-                    waiting += [spans[child] for child in children[span.id]]
+                    waiting += map(spans.__getitem__, children[span.id])
 
     def ancestry(self, span_id: bytes) -> Iterator[TraceSpan]:
         """A span and its ancestors that have arrived. It never ends if the parents form a cycle."""
@@ -160,6 +161,8 @@ def _inherit(span: TraceSpan, parent: TraceSpan) -> bool:
         around = agents_around(span.agent, parent.agent, parent.outer_agents)
         if len(around) > len(span.outer_agents):
             span.outer_agents, learnt = around, True
+    if parent.sighting is None and parent.container is None and parent.enclosing is None and parent.call_id is None:
+        return learnt
     is_model = parent.kind is _MODEL
     if span.container is None:
         container = parent.id if parent.sighting is not None and not is_model else parent.container

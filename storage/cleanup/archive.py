@@ -45,12 +45,13 @@ TRACES, GUARDED = -1, -2
 """The sources of fingerprints that stay for their whole time. Those of an instrumentation go as the blocks do."""
 _INDEX_BYTES = 28
 _PRINT_BYTES = 6
+_NAME = blake2b(digest_size=8)
 _decode_block = msgspec.msgpack.Decoder(dict[int, bytes]).decode
 
 
 def _hash(name: str | bytes) -> int:
-    digest = blake2b(name.encode() + b"\0" if isinstance(name, str) else name, digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    (digest := _NAME.copy()).update(name.encode() + b"\0" if isinstance(name, str) else name)
+    return int.from_bytes(digest.digest(), signed=True)
 
 
 def put(tx: Tx, entries: Mapping[Name, bytes], *, for_good: bool = False) -> None:

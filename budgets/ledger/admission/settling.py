@@ -80,9 +80,9 @@ def close(unit: UnitOfWork, run: StoredRun, hold: Hold, call: CallRecord | None)
     if hold.status is HoldStatus.HELD:
         unit.hold(run, hold, -1)
     else:
-        unit.charge(run, agents, before, before.received_ns, -1)
+        unit.charge(run, agents, [before], before.received_ns, -1)
     if call:
-        unit.charge(run, agents, call, call.received_ns)
+        unit.charge(run, agents, [call], call.received_ns)
     hold.call = call or replace(before, deleted=True)
     if call or hold.status is not HoldStatus.HELD:
         unit.calls.append(hold.call)

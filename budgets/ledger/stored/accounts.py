@@ -150,7 +150,7 @@ class RunAccount(Account):
     def reading(self, dimension: str, now: int) -> int:
         if dimension in SPEND:
             spent: int = getattr(self.used, dimension)
-            return spent + self.inner.get(dimension, 0)
+            return spent + self.inner.get(dimension, 0) if self.inner else spent
         if dimension == "seconds":
             return self.elapsed_ns + (0 if self.running_since_ns is None else max(now - self.running_since_ns, 0))
         if dimension == "repeats":
@@ -163,7 +163,8 @@ class RunAccount(Account):
             self.running_since_ns = at
 
     def stop_clock(self, at: int) -> None:
-        self.elapsed_ns, self.running_since_ns = self.reading("seconds", at), None
+        if self.running_since_ns is not None:
+            self.elapsed_ns, self.running_since_ns = self.reading("seconds", at), None
 
     def streak(self, kind: str, fingerprint: str) -> int:
         """How long the streak would be with this call."""
@@ -296,10 +297,13 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
                 yield path.split("\0") if path else [], hour * HOUR, spend
 
     def agent(self, name: str) -> RunAccount:
-        try:
-            return self.agents[name]
-        except KeyError:
-            return self.agents.setdefault(name, RunAccount())
+        if name in self.agents or self.has_idle_agents:
+            try:
+                return self.agents[name]
+            except KeyError:
+                pass  # It is not among the idle ones either.
+        account = self.agents[name] = RunAccount()
+        return account
 
     def accounts(self, agents: list[str]) -> list[RunAccount]:
         """The run's account and each named agent's. An agent that calls itself appears once."""
