@@ -133,7 +133,7 @@ class Ledger:
         def of(table: str, column: str, work: Callable[[UnitOfWork, list[str]], object]) -> Callable[[], bool]:
             return partial(sweeping.sweep, db, table, column, lambda tx, ids: work(self._unit(tx), ids))
 
-        steps = {
+        steps: dict[tuple[str, str], Callable[[], bool]] = {
             ("holds", "due_ns"): of("holds", "due_ns", sweep.expire_holds),
             **{("runs", column): of("runs", column, sweep.check_runs) for column in ("due_ns", "check_ns")},
             ("freezes", "due_ns"): partial(freezing.look_again, db, self._unit),
