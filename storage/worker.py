@@ -23,20 +23,27 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 20
-_NICENESS = 3
-"""With few cores, the workers then share one and leave the event loop its own. More could let history fall behind."""
 # Not multiprocessing's own processes: their resource tracker is one more, which stays for as long as the parent.
-_MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
-_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
-"""Otherwise glibc gives back each task's memory, and the next task pays a fault for every page."""
+_MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _serve; _serve(*map(int, sys.argv[1:3]))"
+_ENVIRONMENT = {
+    # Otherwise each task's memory is given back, and the next task pays a fault for every page.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    # numpy would start a thread for each core, and each spins for a while.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 class WorkerProcess:
-    """Does one thing at a time. If `brief`, it ends after so many idle seconds, unless it was missed the last time."""
+    """Does one thing at a time. If `brief`, it ends after so many idle seconds, unless it was missed the last time.
 
-    def __init__(self, brief: float | None = None) -> None:
+    `niceness` is added to the sidecar's own: the longer the work can wait, the more.
+    """
+
+    def __init__(self, brief: float | None = None, niceness: int = 0) -> None:
         self._running: tuple[subprocess.Popen[bytes], BufferedRWPair] | None = None
-        self._lock, self._brief = threading.RLock(), brief
+        self._lock, self._brief, self._niceness = threading.RLock(), brief, niceness
         self._used, self._missed = float("-inf"), False
 
     def call(self, work: Callable[[], T]) -> T:
@@ -86,11 +93,11 @@ class WorkerProcess:
             theirs.setblocking(True)
             # In a group of its own, it does not get the terminal's Ctrl-C.
             process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(self._niceness), *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=_KEEP_MEMORY | os.environ,
+                env=_ENVIRONMENT | os.environ,
                 process_group=0,
             )
             return process, _open(ours.detach())
@@ -106,11 +113,11 @@ def _send(pipe: BufferedRWPair, value: object) -> None:
     pipe.flush()
 
 
-def _serve(descriptor: int) -> None:
+def _serve(descriptor: int, niceness: int) -> None:
     """Until the parent's end closes, as it does even if the parent is killed."""
     pipe = _open(descriptor)
     gc.set_threshold(50_000)
-    os.nice(_NICENESS)
+    os.nice(niceness)
     try:
         while True:
             _send(pipe, _outcome(pickle.load(pipe)))

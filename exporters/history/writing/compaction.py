@@ -42,7 +42,7 @@ class Compactor:
         self, store: Store, clock: Clock, grace_seconds: float, damaged: Callable[[], None], worker: WorkerProcess
     ) -> None:
         """`worker` is shared with the writer. Large merges have one of their own, so that they delay no batch."""
-        self._worker, self._own_worker = worker, WorkerProcess(brief=0)
+        self._worker, self._own_worker = worker, WorkerProcess(brief=0, niceness=10)
         self._written: deque[tuple[str, Stat]] = deque(maxlen=_MOST_WRITTEN)
         self._store, self._clock, self._damaged = store, clock, damaged
         self._retention = Retention()

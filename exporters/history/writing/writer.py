@@ -66,7 +66,8 @@ class HistoryWriter:
         self._noted: dict[str, progress.BatchNote | None] = {}
         self._spans = Batches(db, spool, partial(self._refuse_if_behind, spool.name))
         self._records = Batches(db, Outbox(), partial(self._refuse_if_behind, Outbox.name))
-        self._flushing, self._worker = threading.Lock(), WorkerProcess(brief=2)
+        # With few cores, a nicer worker would let history fall behind.
+        self._flushing, self._worker = threading.Lock(), WorkerProcess(brief=2, niceness=3)
         self._written_until = {self._spans: db.clock(), self._records: db.clock()}
 
         set_aside = Counter(
