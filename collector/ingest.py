@@ -26,6 +26,7 @@ from killcord.collector.otlp.receiver import IngestResult
 from killcord.collector.preparing import Prepared, Preparer
 from killcord.recovery.from_spans import recording
 from killcord.storage.cleanup import sweeping
+from killcord.storage.compression import plain_size
 from killcord.storage.database import Database, Tx, Unavailable
 from killcord.storage.queues.spool import Spool
 from killcord.storage.worker import WorkerProcess
@@ -50,7 +51,7 @@ class _Waiting:
 
     @property
     def size(self) -> int:
-        return len(self.request if isinstance(self.request, bytes) else self.request.kept)
+        return len(self.request) if isinstance(self.request, bytes) else plain_size(self.request.kept)
 
 
 class Ingest:
@@ -138,10 +139,11 @@ class Ingest:
             while self._waiting and (not together or (self._waiting[0].spans <= room and size < decoding.SLICE_BYTES)):
                 together.append(waiting := self._waiting.popleft())
                 room, size = room - waiting.spans, size + waiting.size
-            await self._process(sorted(together, key=lambda waiting: isinstance(waiting.request, bytes)))
+            await self._process(together)
 
     async def _process(self, together: list[_Waiting]) -> None:
-        """Those that are prepared come first."""
+        # In the order of their results.
+        together = sorted(together, key=lambda waiting: isinstance(waiting.request, bytes))
         outcomes: list[IngestResult | Exception]
         try:
             prepared = [one.request for one in together if isinstance(one.request, Prepared)]

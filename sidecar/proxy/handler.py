@@ -120,7 +120,7 @@ class Handler:
         # This runs while the sidecar decides.
         asyncio.get_running_loop().call_soon(forward.prepare)
         response, body = await Exchange(ASYNC, caller, model, partial(_timeout, request.headers)).run(
-            lambda edits: self._send(forward, edits, edits.body or data), _is_unreachable
+            lambda edits: self._send(forward, edits, edits.body or data), _was_never_sent
         )
         if isinstance(body, bytes):
             if response.leads_away:
@@ -156,7 +156,7 @@ async def _pieces(request: HttpMessage) -> AsyncIterator[bytes]:
         yield piece
 
 
-def _is_unreachable(error: BaseException) -> bool:
+def _was_never_sent(error: BaseException) -> bool:
     return isinstance(error, Unreachable) or raised_in(error, [Server.connect.__qualname__])
 
 
