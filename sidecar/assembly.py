@@ -37,7 +37,7 @@ from killcord.storage.folder import RESTORING, DataFolder, FolderError
 from killcord.storage.migrations import migrate
 from killcord.storage.queues import batches, events
 from killcord.storage.queues.spool import DiskSpool, Spool
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 SCHEMAS = (
     storage_schema.SCHEMA,

@@ -5,7 +5,7 @@ import pytest
 from killcord.storage.migrations import migrate
 from killcord.storage.postgres.database import Postgres
 from killcord.storage.schema import SCHEMA
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests.ledger import Bench
 from tests.postgres import PostgresServer
 from tests.sidecar.commands.stores import recording

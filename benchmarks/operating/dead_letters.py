@@ -20,7 +20,7 @@ from killcord.storage import schema as storage_schema
 from killcord.storage.database import Tx
 from killcord.storage.migrations import migrate
 from killcord.storage.queues import events
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 SIZES = (10_000, 100_000)
 BATCH = 500

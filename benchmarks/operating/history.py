@@ -34,7 +34,7 @@ from killcord.storage.migrations import migrate
 from killcord.storage.queues import outbox
 from killcord.storage.queues.spool import Spool
 from killcord.storage.schema import SCHEMA
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 REQUESTS_PER_FLUSH = 50
 FLUSHES_PER_COMPACTION = 5

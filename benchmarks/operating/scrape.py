@@ -15,7 +15,7 @@ from killcord.exporters.prometheus import LedgerCollector
 from killcord.sidecar.assembly import SCHEMAS
 from killcord.storage.database import Tx
 from killcord.storage.migrations import migrate
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 
 def count_calls(tx: Tx, agents: range) -> None:

@@ -23,7 +23,7 @@ from killcord.storage import schema as storage_schema
 from killcord.storage.cleanup import archive
 from killcord.storage.database import Database
 from killcord.storage.migrations import migrate
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 
 class _Replayed(msgspec.Struct, gc=False):

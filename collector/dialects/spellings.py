@@ -11,8 +11,8 @@ from killcord.collector.dialects import details, usage as usages, usage_json
 from killcord.collector.dialects.logs import SCOPE as LOG_SCOPE
 from killcord.collector.dialects.model import OPEN_ENDED, Kind, Sighting, SpanSource, TraceSpan
 from killcord.collector.dialects.values import agent_name, amount, model_name, short
-from killcord.storage import span_names
-from killcord.storage.span_schema import CELERY_ACTION, TEMPORAL_ID
+from killcord.storage.tables import span_names
+from killcord.storage.tables.span_schema import CELERY_ACTION, TEMPORAL_ID
 
 _USAGE = "gen_ai.usage."
 _ASSOCIATION, _LANGSMITH = "traceloop.association.properties.", "langsmith.metadata."

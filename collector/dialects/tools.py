@@ -12,7 +12,7 @@ from killcord.collector.dialects.model import TraceSpan
 from killcord.collector.dialects.values import short
 from killcord.recovery.ids import digest
 from killcord.recovery.operations.model import ToolUse
-from killcord.storage.span_names import (
+from killcord.storage.tables.span_names import (
     TOOL_ARGUMENTS,
     TOOL_CALL_ID,
     TOOL_FAILURES,

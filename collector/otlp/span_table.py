@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from killcord.collector.otlp import decoding, json_columns
 from killcord.collector.otlp.json_columns import AttributeColumn, constant, join, objects, offsets, relist, strings
-from killcord.storage import columns as types, span_schema
 from killcord.storage.queues.batches import chunks
 from killcord.storage.queues.spool import Spooled
-from killcord.storage.span_schema import CELERY_ACTION, CELERY_ID, TEMPORAL_EXECUTION, TEMPORAL_ID
+from killcord.storage.tables import columns as types, span_schema
+from killcord.storage.tables.span_schema import CELERY_ACTION, CELERY_ID, TEMPORAL_EXECUTION, TEMPORAL_ID
 
 SPANS = types.arrow_schema(span_schema.SPANS)
 EVENT, LINK, JSON, TIME = span_schema.EVENT.arrow, span_schema.LINK.arrow, types.JSON.arrow, types.TIME.arrow

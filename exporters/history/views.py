@@ -9,7 +9,7 @@ from killcord.budgets.records import CALLS
 from killcord.exporters.history.files.parts import NAME
 from killcord.exporters.history.files.store import LocalStore, Store
 from killcord.exporters.history.files.tables import TABLES, Table
-from killcord.storage import span_names
+from killcord.storage.tables import span_names
 
 SCRIPT = "views.sql"
 _TOOL_SIGNS = '[".]({})"'.format("|".join(word for word, kind in span_names.SPAN_KINDS.items() if kind == "tool"))

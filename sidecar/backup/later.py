@@ -13,8 +13,8 @@ from killcord.exporters.history.files.parts import Part, readable
 from killcord.exporters.history.files.store import Store
 from killcord.exporters.history.files.tables import TABLES
 from killcord.exporters.history.reader import open_files, path_list
-from killcord.storage.columns import TIME
 from killcord.storage.database import Row
+from killcord.storage.tables.columns import TIME
 
 SLICE = 500
 """How many rows one transaction brings back."""

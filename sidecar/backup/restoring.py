@@ -16,7 +16,6 @@ from killcord.exporters.history.writing.writer import HistoryWriter
 from killcord.sidecar.backup.catch_up import RECORD_TABLES
 from killcord.sidecar.backup.copying import SETTINGS, copy_file, copy_ledger, files_of, open_ledger, sync, sync_folders
 from killcord.sidecar.terminal import CommandError, warn
-from killcord.storage import sqlite_log
 from killcord.storage.database import Unavailable
 from killcord.storage.folder import (
     LEDGER,
@@ -29,9 +28,10 @@ from killcord.storage.folder import (
     read_stream,
 )
 from killcord.storage.queues.spool import Spool
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite import wal
+from killcord.storage.sqlite.database import Sqlite
 
-_LEDGER_FILES = (LEDGER, f"{LEDGER}-wal", f"{LEDGER}-shm", LEDGER + sqlite_log.NOTE)
+_LEDGER_FILES = (LEDGER, f"{LEDGER}-wal", f"{LEDGER}-shm", LEDGER + wal.NOTE)
 
 
 def restore(source: Path, data: Path) -> Path | None:

@@ -10,7 +10,7 @@ from killcord.exporters.history.writing.progress import LedgerBehind
 from killcord.protocol.budget_api import Reason
 from killcord.recovery import sweep
 from killcord.storage.database import Unavailable
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests import otlp
 from tests.backup.shop import Shop
 from tests.ledger import finish

@@ -23,7 +23,7 @@ from killcord.storage.database import SECOND, Lock
 from killcord.storage.migrations import migrate
 from killcord.storage.postgres.pipeline import Pipeline
 from killcord.storage.queues import events
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests.ledger import Bench
 
 POLICY = """

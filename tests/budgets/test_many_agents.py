@@ -8,7 +8,7 @@ import pytest
 from killcord.budgets.ledger.stored import idle_agents
 from killcord.protocol import budget_api as api
 from killcord.storage.database import SECOND
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests.budgets.test_batches import told, watched
 from tests.ledger import Bench
 

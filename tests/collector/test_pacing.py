@@ -16,8 +16,8 @@ from killcord.collector.otlp.decoding import ExportTraceServiceRequest
 from killcord.collector.otlp.errors import Malformed
 from killcord.collector.preparing import Preparer
 from killcord.protocol import budget_api
-from killcord.storage import sqlite
 from killcord.storage.queues.spool import Spool
+from killcord.storage.sqlite import database as sqlite
 from tests.otlp import NOW, agent, chat, request, run_id, single_spans
 
 

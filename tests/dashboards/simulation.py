@@ -15,7 +15,7 @@ from killcord.storage.database import SECOND
 from killcord.storage.migrations import migrate
 from killcord.storage.queues import events
 from killcord.storage.schema import SCHEMA
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests.exporters.scraping import Exporter
 from tests.support import FakeClock, program
 

@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["killcord"]):
     from killcord.sidecar.proxy.http.connection import Connection
     from killcord.storage.migrations import migrate
     from killcord.storage.queues.spool import Spool
-    from killcord.storage.sqlite import Sqlite
+    from killcord.storage.sqlite.database import Sqlite
     from killcord.testing import Reply, ToolCall
     from tests.ledger import Bench
 

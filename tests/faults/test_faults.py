@@ -16,7 +16,7 @@ from killcord.budgets.ledger.sweep import follow_clock
 from killcord.storage.clock import SteadyClock
 from killcord.storage.migrations import migrate
 from killcord.storage.schema import SCHEMA
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from killcord.testing import Sidecar
 from tests.ledger import Bench
 from tests.otlp import chat, request

@@ -5,7 +5,7 @@ import pytest
 
 from killcord.recovery import records
 from killcord.recovery.dead_letters import filing
-from killcord.storage.sqlite import Sqlite, SqliteTx
+from killcord.storage.sqlite.database import Sqlite, SqliteTx
 from tests import otlp
 
 REASON = "killcord.dead_letter.reason"

@@ -10,8 +10,9 @@ import pytest
 
 from killcord.exporters.forward_queue import ForwardBatch, ForwardQueue
 from killcord.exporters.history.files.store import LocalStore
-from killcord.storage import disk, sqlite
-from killcord.storage.sqlite import Sqlite
+from killcord.storage import disk
+from killcord.storage.sqlite import database as sqlite
+from killcord.storage.sqlite.database import Sqlite
 
 
 @pytest.fixture

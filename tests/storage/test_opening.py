@@ -11,7 +11,7 @@ from killcord.sidecar.assembly import SCHEMAS
 from killcord.storage.database import Unavailable, WrongDatabase
 from killcord.storage.migrations import migrate
 from killcord.storage.postgres.database import Postgres
-from killcord.storage.sqlite import Sqlite
+from killcord.storage.sqlite.database import Sqlite
 from tests import command
 from tests.postgres import PASSWORD, execute
 from tests.support import eventually

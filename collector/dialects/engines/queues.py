@@ -7,7 +7,7 @@ from killcord.collector.dialects import attributes
 from killcord.collector.dialects.engines import errors
 from killcord.collector.dialects.model import EngineFacts, Role, TraceSpan
 from killcord.collector.dialects.values import short
-from killcord.storage.span_schema import CELERY_ACTION, CELERY_ID, TEMPORAL_EXECUTION, TEMPORAL_ID
+from killcord.storage.tables.span_schema import CELERY_ACTION, CELERY_ID, TEMPORAL_EXECUTION, TEMPORAL_ID
 
 _CELERY_ENDINGS = {
     "SUCCESS": "completed",

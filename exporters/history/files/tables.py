@@ -10,9 +10,20 @@ import msgspec
 from killcord.budgets import records as budgets
 from killcord.recovery import records as recovery
 from killcord.storage import decisions
-from killcord.storage.columns import BOOLEAN, DATE, FLOAT, INT64, TEXT, TIME, ColumnType, arrow_schema, list_of, map_of
 from killcord.storage.queues.outbox import Record
-from killcord.storage.span_schema import SPANS
+from killcord.storage.tables.columns import (
+    BOOLEAN,
+    DATE,
+    FLOAT,
+    INT64,
+    TEXT,
+    TIME,
+    ColumnType,
+    arrow_schema,
+    list_of,
+    map_of,
+)
+from killcord.storage.tables.span_schema import SPANS
 
 _TYPES: dict[Any, ColumnType] = {
     str: TEXT,

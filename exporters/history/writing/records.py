@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from killcord.exporters.history.files.tables import REPEATS, Table
-from killcord.storage import columns as types
 from killcord.storage.queues.batches import chunks
+from killcord.storage.tables import columns as types
 
 STANDING = ["_key", "received_at", "_deleted"]
 """The columns that `standing` reads."""

@@ -11,9 +11,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, BinaryIO, ClassVar
 
-from killcord.storage import counters, disk, sqlite_log
+from killcord.storage import counters, disk
 from killcord.storage.database import Clock, Database, Lock, Row, T, Tx, Unavailable, WrongDatabase
 from killcord.storage.migrations import LEDGER_MARK, is_ledger
+from killcord.storage.sqlite import wal
 
 _PASSING = {
     sqlite3.SQLITE_BUSY,
@@ -63,7 +64,7 @@ class Sqlite(Database):
         super().__init__(clock)
         self._path = path
         self._writing = threading.Lock()
-        sqlite_log.set_aside_if_foreign(path)
+        wal.set_aside_if_foreign(path)
         try:
             _refuse_foreign(path)
             self._writer = self._connect()
@@ -216,14 +217,14 @@ class Sqlite(Database):
     def maintain(self) -> None:
         checkpoint = "PRAGMA wal_checkpoint(PASSIVE)"
         if self._last_commit > self._stamped_at and time.monotonic() > self._stamped_at + _STAMP_SECONDS:
-            stamp = sqlite_log.stamp(self._stamp)
+            stamp = wal.stamp(self._stamp)
             with suppress(Unavailable):  # On a full disk, the checkpoint may be what makes room.
                 self.transact(lambda tx: tx.execute(f"PRAGMA user_version = {stamp}"))
                 self._stamp = stamp
             self._stamped_at = time.monotonic()
         busy, pages, copied = self._checkpointer.execute(checkpoint).fetchone()
         if self._noted != self._stamp and not busy and copied == pages:
-            sqlite_log.note_checkpoint(self._path, self._stamp)
+            wal.note_checkpoint(self._path, self._stamp)
             self._noted = self._stamp
         if pages > _WAL_PAGES:
             # The log starts over only after a checkpoint that no write overtook. Catch up, then hold writers briefly.

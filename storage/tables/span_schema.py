@@ -1,6 +1,6 @@
 """A span's columns in history, which the collector fills and the exporters store."""
 
-from killcord.storage.columns import INT32, JSON, SHARED, TEXT, TIME, UINT32, UINT64, list_of, struct_of
+from killcord.storage.tables.columns import INT32, JSON, SHARED, TEXT, TIME, UINT32, UINT64, list_of, struct_of
 
 CELERY_ACTION, CELERY_ID = "celery.action", "messaging.message.id"
 TEMPORAL_EXECUTION, TEMPORAL_ID = "temporalRunID", "temporalWorkflowID"

@@ -1,0 +1,1 @@
+"""The default ledger, in one file."""
