@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from killcord.budgets.backtest.headroom import Room
 from killcord.budgets.backtest.past import PastRun
+from killcord.budgets.ledger import killing
 from killcord.budgets.ledger.admission import counts, sizing
 from killcord.budgets.ledger.admission.waiting import Place
 from killcord.budgets.ledger.bounds import Bound
@@ -79,7 +80,7 @@ class Asking:
     def _refusal(self, agents: list[str], found: list[Bound], spend: Spend) -> StoredKill | None:
         """History does not have the call's worst case, so it asks for what it used."""
         unit, stored, by = self._unit, self._stored, agents[-1] if agents else None
-        unit.enforce(stored, _clocks(found), by)
+        killing.enforce(unit, stored, _clocks(found), by)
         if not stored.kill_for(agents):
             worst = sizing.WorstCase(_request(by), Quote(spend.usd * 1000, 0, _TERMS, extra_tokens=spend.tokens))
             spending = [bound for bound in found if bound.dimension in SPEND]
@@ -91,13 +92,13 @@ class Asking:
 
     def _enforce(self, found: list[Bound], by: str | None) -> None:
         if not (account := self._stored.account).kill:
-            self._unit.enforce(self._stored, found, by)
+            killing.enforce(self._unit, self._stored, found, by)
             _note(self._unit, self._run, account.kill)
 
 
 def at_opening(unit: UnitOfWork, run: PastRun, stored: StoredRun) -> None:
     unit.now = run.started_ns
-    unit.enforce(stored, unit.bounds(stored), None)
+    killing.enforce(unit, stored, unit.bounds(stored), None)
     _note(unit, run, stored.account.kill)
 
 

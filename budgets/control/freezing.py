@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from killcord.budgets.control.runs import NotApplicable
+from killcord.budgets.ledger import killing
 from killcord.budgets.ledger.stored import freezes
 from killcord.budgets.ledger.stored.accounts import decode_run
 from killcord.budgets.ledger.stored.freezes import StoredFreeze
@@ -106,7 +107,7 @@ def kill_covered(db: Database, unit_of: Callable[[Tx], UnitOfWork]) -> None:
         (unit := unit_of(tx)).load(run_ids)
         for run in unit.runs.values():
             if run.running and (found := unit.freeze_of(run, run.version)):
-                unit.kill(run, found.kill(run, tx.now))
+                killing.stop(unit, run, found.kill(run, tx.now))
         unit.save()
 
     covered = db.read(lambda tx: list(_covered(tx, freezes.standing(tx))))

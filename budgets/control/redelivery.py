@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from killcord.budgets.control import runs
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.shared import refusals
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, from_wire
 from killcord.protocol.operator_api import TopUp
 

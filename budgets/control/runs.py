@@ -2,10 +2,11 @@
 
 import json
 
-from killcord.budgets.ledger import bounds, status
+from killcord.budgets.ledger import bounds, killing, status
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.saving import outcomes
 from killcord.budgets.ledger.stored.accounts import Account, SharedAccount, StoredKill, StoredRun
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND, Limits, describe, from_wire
 from killcord.protocol import operator_api
 from killcord.protocol.budget_api import Reason
@@ -45,7 +46,7 @@ def kill_run(unit: UnitOfWork, request: operator_api.KillRun) -> operator_api.De
         effect = "It is known only from spans, so it may not stop: its program has to ask for its status."
     run.active_ns = unit.now
     message = f"Run {run.name or run.id!r} was killed by {request.by}" + (f": {request.note}" if request.note else ".")
-    unit.kill(run, StoredKill(Reason.OPERATOR, message, "operator", unit.now, by=request.by))
+    killing.stop(unit, run, StoredKill(Reason.OPERATOR, message, "operator", unit.now, by=request.by))
     summary = f"{name} is killed, and gets a dead letter. {effect}"
     row = decisions.log(tx, "kill", subject, summary, by=request.by, note=request.note, run_id=run.id, seen=seen)
     # Reading the status locks accounts, which must come before the dead letter that saving files.

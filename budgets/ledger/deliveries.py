@@ -1,6 +1,6 @@
 """A guarded run's deliveries: beginning and ending them, and the leases by which a dead worker is noticed."""
 
-from killcord.budgets.ledger import bounds
+from killcord.budgets.ledger import bounds, killing
 from killcord.budgets.ledger.saving import outcomes
 from killcord.budgets.ledger.saving.lifetimes import RETRY_WAIT
 from killcord.budgets.ledger.stored.accounts import StoredRun
@@ -148,7 +148,7 @@ def renew(unit: UnitOfWork, request: delivery_api.RenewDeliveries) -> None:
             reopened |= not run.running
             run.account.start_clock(run.ended_ns or unit.now)
             run.running, run.straggling = True, False
-            unit.enforce(run, bounds.clocks(run, unit.plan(run)), None)
+            killing.enforce(unit, run, bounds.clocks(run, unit.plan(run)), None)
     unit.save(record=reopened)
 
 

@@ -2,12 +2,13 @@
 
 import json
 
-from killcord.budgets.ledger import bounds, bypasses, deliveries, status
+from killcord.budgets.ledger import bounds, bypasses, deliveries, killing, status
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.saving import outcomes
 from killcord.budgets.ledger.shared import refusals
 from killcord.budgets.ledger.stored.accounts import RunAccount, StoredRun
 from killcord.budgets.ledger.stored.stored_delivery import StoredDelivery
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, Limits, from_wire
 from killcord.budgets.policy.model import BUILT_IN
 from killcord.errors import Conflict
@@ -188,7 +189,7 @@ def _tighten(account: RunAccount, limits: Limits, standing: Limits) -> None:
 def end_run(unit: UnitOfWork, request: budget_api.EndRun) -> budget_api.Decision:
     run = unit.run(request.run_id)
     run.active_ns = unit.now
-    unit.enforce(run, (bound for bound in unit.bounds(run) if bound.dimension == "seconds"), request.agent)
+    killing.enforce(unit, run, (bound for bound in unit.bounds(run) if bound.dimension == "seconds"), request.agent)
     refusals.pass_out(unit, run, request)
     if not run.account.kill:
         deliveries.end(unit, run, request)
@@ -226,6 +227,6 @@ def _decide(unit: UnitOfWork, run: StoredRun, agents: list[str]) -> budget_api.D
     by = agents[-1] if agents else None
     found = unit.bounds(run, agents, unit.shared(run, agents, unit.now))
     # A shared account that other runs have overdrawn stops this one at its next call, not for opening or ending.
-    unit.enforce(run, (bound for bound in found if not (bound.shared_id or bound.outer)), by)
+    killing.enforce(unit, run, (bound for bound in found if not (bound.shared_id or bound.outer)), by)
     unit.save()
     return status.decision(run, agents, found, unit.now)

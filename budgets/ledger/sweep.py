@@ -5,7 +5,7 @@ from functools import partial
 
 import msgspec
 
-from killcord.budgets.ledger import admission, bounds, deliveries
+from killcord.budgets.ledger import admission, bounds, deliveries, killing
 from killcord.budgets.ledger.saving.lifetimes import lease_due, quiet
 from killcord.budgets.ledger.stored import holds
 from killcord.budgets.ledger.stored.accounts import StoredRun, decode_run
@@ -91,7 +91,7 @@ def check_runs(unit: UnitOfWork, run_ids: list[str]) -> None:
         elif now >= run.active_ns + DAY and _nothing_ends(unit, run):
             run.finish(run.active_ns, "abandoned")
         else:
-            unit.enforce(run, bounds.clocks(run, unit.plan(run)), None)
+            killing.enforce(unit, run, bounds.clocks(run, unit.plan(run)), None)
             run.active_ns = now if run.is_block else run.active_ns
     unit.save()
 

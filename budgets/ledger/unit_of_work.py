@@ -11,18 +11,15 @@ from killcord.budgets.ledger.saving import outcomes
 from killcord.budgets.ledger.saving.news import News, tell_ending
 from killcord.budgets.ledger.saving.observer import RunObserver
 from killcord.budgets.ledger.stored import archiving, freezes, idle_agents, shared_accounts
-from killcord.budgets.ledger.stored.accounts import Outer, SharedAccount, Spend, StoredKill, StoredRun
+from killcord.budgets.ledger.stored.accounts import Outer, SharedAccount, Spend, StoredRun
 from killcord.budgets.ledger.stored.archiving import RESUMABLE_FOR
 from killcord.budgets.ledger.stored.holds import Hold
 from killcord.budgets.ledger.stored.stored_delivery import StoredDelivery
 from killcord.budgets.policy.dimensions import SPEND
 from killcord.budgets.policy.model import Budget, Plan, Policy
 from killcord.budgets.records import CallRecord
-from killcord.protocol.budget_api import OpenRun, Reason
+from killcord.protocol.budget_api import OpenRun
 from killcord.storage.database import HOUR, Tx
-
-KILLS = "kills"
-"""The channel that carries the id of each run whose kills change."""
 
 _PASSED_ON = (*SPEND, "tool_calls", "retries")
 """The limits that also apply to nested runs. The deadline is not one: they are stopped by the outer run's kill."""
@@ -279,60 +276,6 @@ class UnitOfWork:
             found += bounds.of_agent(run, plan, name)
         return found
 
-    def breach(
-        self, run: StoredRun, bound: Bound, by: str | None, wanted: int = 0, *, cut_short: bool = False
-    ) -> StoredKill | None:
-        """Kill for this bound. In shadow mode only record it, once, and return None."""
-        owner = bound.outer or run
-        if not bound.shadow:
-            kill = bound.kill(owner, self.now, by, wanted, cut_short=cut_short)
-            if owner.id in run.senders and owner.state == "completed":
-                # A sender that has done its own work has not failed.
-                kill.message = f"Run {run.name or run.id!r} draws on the budget of the run that sent it. {kill.message}"
-            else:
-                kill = self.kill(owner, kill)
-            return kill if owner is run else self.kill(run, msgspec.structs.replace(kill, agent=None))
-        if all(kill.budget != bound.budget for kill in owner.shadow_kills):
-            kill = bound.kill(owner, self.now, by, wanted)
-            owner.shadow_kills.append(kill)
-            if bound.budget == bounds.BUILT_IN:
-                self.tx.count("built_in_limits_passed", (owner.service or "", bound.dimension))
-            else:
-                self.tx.count("kills", (run.service or "", by or "", kill.reason.value, "shadow"))
-        return None
-
-    def kill(self, run: StoredRun, kill: StoredKill) -> StoredKill:
-        """The first kill stands, and is returned."""
-        account = run.agent(kill.agent) if kill.agent else run.account
-        if earlier := run.account.kill or account.kill:
-            return earlier
-        account.kill, run.revision = kill, run.revision + 1
-        account.stop_clock(self.now)
-        if not kill.agent:
-            run.released = False
-            if run.running:
-                run.finish(self.now if account.guarded else run.last_span_ns, run.outcome or "abandoned")
-        self.tx.notify(KILLS, run.id)
-        if kill.account and self._refuse(run, kill, kill.account):
-            return kill
-        is_new = run.received_ns == self.now and run.id in self.arriving
-        if kill.freeze and ((is_new and not run.resumable) or (run.ends and not run.account.held.steps)):
-            run.released = kill.repeated = True  # No work of it is cut short, so it needs no dead letter.
-            return kill
-        self.news.kills.append((run, kill))
-        agent = "" if kill.reason is Reason.OPERATOR else kill.agent or kill.by or ""
-        self.tx.count("kills", (run.service or "", agent, kill.reason.value, "enforce"))
-        return kill
-
-    def _refuse(self, run: StoredRun, kill: StoredKill, account_id: str) -> bool:
-        """Note a shared account's kill, and return whether an earlier run's dead letter stands for it."""
-        budget = shared_accounts.in_force(self.policy.shared, account_id)
-        run.released = kill.repeated = shared_accounts.refuse(budget, self.account(account_id), kill)
-        run.note_stopped_by(account_id)
-        for outer, _ in self.around(run.outer):
-            outer.refused_inside = kill
-        return kill.repeated
-
     def end(self, run: StoredRun, at: int, error: str | None, agent: str | None, state: str | None = None) -> None:
         """Note how the run stands now that nobody works on it. To hear of the same ending again changes nothing."""
         state = state or ("completed" if error is None else "failed")
@@ -344,19 +287,6 @@ class UnitOfWork:
 
     def withdraw(self, run: StoredRun, delivery: StoredDelivery) -> None:
         outcomes.withdraw(self.tx, run, delivery, self._observers)
-
-    def enforce(self, run: StoredRun, checked: Iterable[Bound], by: str | None) -> None:
-        """Kill the run or its agents if a limit is exceeded, a deadline has passed, or an enclosing run is killed."""
-        now = self.now
-        if run.id in self.arriving and run.running and (freeze := self.freeze_of(run, run.version)):
-            self.kill(run, freeze.kill(run, now))
-        for outer, agents in self.around(run.outer) if run.running else ():
-            if kill := outer.kill_for(agents):
-                self.kill(run, msgspec.structs.replace(kill, agent=None, repeated=kill.account is not None))
-        for bound in checked:
-            left = bound.left(now)
-            if left < 0 or (left == 0 and bound.dimension == "seconds" and run.account.guarded):
-                self.breach(run, bound, bound.agent or by)
 
     def save(self, *, record: bool = True) -> None:
         """Write everything back. `record=False` skips the history row, for changes that history does not show."""

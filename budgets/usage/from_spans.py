@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from killcord.budgets.ledger import lifecycle, pauses
+from killcord.budgets.ledger import killing, lifecycle, pauses
 from killcord.budgets.ledger.stored import holds
 from killcord.budgets.ledger.stored.accounts import Ending, Parent, StoredKill, StoredRun
 from killcord.budgets.ledger.stored.holds import HoldStatus
@@ -75,7 +75,7 @@ def observe(unit: UnitOfWork, activities: Mapping[str, Activity]) -> dict[str, S
             agents.update(activity.tool_calls, [span[0] for span in activity.agent_spans])
             agents.update(path[-1] for path in activity.agents_of_guarded.values())
             by = activity.added[-1].agent if activity.added else None
-            unit.enforce(run, unit.bounds(run, sorted(filter(None, agents)), shared), by)
+            killing.enforce(unit, run, unit.bounds(run, sorted(filter(None, agents)), shared), by)
     unit.save()
     from_metrics.note_traced(unit.tx, services)
     return {run.id: run.account.kill for run in unit.runs.values() if run.account.kill}

@@ -12,8 +12,9 @@ from pydantic import BaseModel
 
 from killcord.budgets.ledger.admission.waiting import TURN
 from killcord.budgets.ledger.batches import Batched
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.stored import holds
-from killcord.budgets.ledger.unit_of_work import KILLS, UnknownRun
+from killcord.budgets.ledger.unit_of_work import UnknownRun
 from killcord.budgets.rules import Ledger
 from killcord.protocol import budget_api, delivery_api
 from killcord.sidecar.api.notices import KillFeed, Turns

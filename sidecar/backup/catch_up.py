@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from importlib.util import find_spec
 
-from killcord.budgets.ledger.unit_of_work import KILLS
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.rules import Ledger
 from killcord.exporters.history.files.store import FOLDER, HistoryError, LocalStore
 from killcord.exporters.history.files.tables import TABLES

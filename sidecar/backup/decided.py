@@ -6,10 +6,11 @@ from collections.abc import Collection
 import msgspec
 
 from killcord.budgets.control.runs import add_to
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.stored import shared_accounts
 from killcord.budgets.ledger.stored.accounts import SharedAccount
 from killcord.budgets.ledger.stored.freezes import StoredFreeze
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, Limits
 from killcord.budgets.policy.model import Policy
 from killcord.budgets.records import ACCOUNTS, AccountRecord

@@ -1,8 +1,10 @@
 """Binds a run again as its row of history says: limits set in code, top-ups, and what the runs inside it have used."""
 
+from killcord.budgets.ledger import killing
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.stored.accounts import RunAccount, StoredKill, StoredRun
 from killcord.budgets.ledger.stored.terms import AccountTerms, RunTerms
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import Limits
 from killcord.protocol.budget_api import Reason
 
@@ -66,4 +68,4 @@ def stop_unknown(unit: UnitOfWork, run: StoredRun) -> None:
         f"Run {run.name or run.id!r} was stopped ({Reason.OPERATOR}): the ledger was restored, and history does not "
         "have the limits that its code set. Have an operator top the run up, and open it again."
     )
-    unit.kill(run, StoredKill(Reason.OPERATOR, message, _RESTORE, unit.now))
+    killing.stop(unit, run, StoredKill(Reason.OPERATOR, message, _RESTORE, unit.now))

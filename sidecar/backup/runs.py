@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from killcord.budgets.ledger import deliveries
+from killcord.budgets.ledger import deliveries, killing
 from killcord.budgets.ledger.admission import settling
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.lifecycle import first_time
 from killcord.budgets.ledger.stored import archiving, holds, shared_accounts, terms
 from killcord.budgets.ledger.stored.accounts import Spend, StoredKill, StoredRun
 from killcord.budgets.ledger.stored.freezes import FREEZE
 from killcord.budgets.ledger.stored.holds import HoldStatus
 from killcord.budgets.ledger.stored.stored_delivery import StoredDelivery
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
 from killcord.budgets.policy.model import Policy
 from killcord.budgets.records import CALLS, DELIVERIES, RUNS, CallRecord, DeliveryRecord, RunRecord
@@ -218,7 +219,7 @@ def _set_kill(unit: UnitOfWork, run: StoredRun, part: RunPart) -> None:
     kill.freeze = FREEZE if budget == FREEZE else None
     if kill.freeze and not has_letter:
         run.account.kill, kill.repeated = kill, True  # It was only turned away, which counts as no kill.
-    unit.kill(run, kill)
+    killing.stop(unit, run, kill)
     # A request that a freeze or a shared account refused may have no dead letter, so nobody will let it go.
     run.released = not has_letter and bool(kill.freeze or kill.account)
     run.resumable |= has_letter and bool(kill.freeze or kill.account)

@@ -1,6 +1,6 @@
 """The limits that need no hold: retries, tool calls and repeats."""
 
-from killcord.budgets.ledger import status
+from killcord.budgets.ledger import killing, status
 from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.lifecycle import first_time, take_up
 from killcord.budgets.ledger.stored.accounts import RunAccount, StoredRun
@@ -12,7 +12,7 @@ def charge(unit: UnitOfWork, request: budget_api.Charge) -> budget_api.Decision:
     run, agents, now = unit.run(request.run_id), request.agents, unit.now
     take_up(unit, run, agents)
     bounds, by = unit.bounds(run, agents), agents[-1] if agents else None
-    unit.enforce(run, (bound for bound in bounds if bound.dimension == "seconds"), by)
+    killing.enforce(unit, run, (bound for bound in bounds if bound.dimension == "seconds"), by)
     dimension = "retries" if request.kind == "retry" else "tool_calls"
     fingerprint = None if request.kind == "retry" else request.fingerprint
     if not run.kill_for(agents) and first_time(unit.tx, run, request.id, remember=False):
@@ -43,7 +43,7 @@ def demand(
     """Kill if this fingerprint would exceed `repeats`, or if the limit named by `one_of` is used up."""
     for bound in bounds:
         if bound.dimension in ("repeats", one_of) and _refuses(bound, kind, fingerprint, one_of):
-            unit.breach(run, bound, by)
+            killing.breach(unit, run, bound, by)
 
 
 def _refuses(bound: Bound, kind: str, fingerprint: str | None, one_of: str | None) -> bool:

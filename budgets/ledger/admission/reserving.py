@@ -1,6 +1,6 @@
 """Holding a call before it leaves, and growing the hold of a stream."""
 
-from killcord.budgets.ledger import bypasses, deliveries, status
+from killcord.budgets.ledger import bypasses, deliveries, killing, status
 from killcord.budgets.ledger.admission import sizing
 from killcord.budgets.ledger.admission.counts import demand, use_retry
 from killcord.budgets.ledger.admission.sizing import WorstCase
@@ -41,7 +41,7 @@ def reserve(unit: UnitOfWork, request: budget_api.Reserve) -> budget_api.Decisio
     shared = unit.shared(run, agents, now)
     bounds = unit.bounds(run, agents, shared)
     place = Place(unit, request.id, bounds)
-    unit.enforce(run, clocks := [bound for bound in bounds if bound.dimension == "seconds"], by)
+    killing.enforce(unit, run, clocks := [bound for bound in bounds if bound.dimension == "seconds"], by)
     if not (earlier or run.kill_for(agents)):
         demand(unit, run, bounds, by, "request", request.fingerprint, "retries" if request.retry else None)
     if earlier or run.kill_for(agents):
@@ -168,7 +168,7 @@ def extend(unit: UnitOfWork, request: budget_api.Extend) -> budget_api.Decision:
     unit.rows.keep_hold(hold, None)
     cut = tightest if hold.output_held < request.needed else None
     if cut and cut.account.held.steps <= 1:
-        unit.breach(run, cut, hold.call.agent, cut_short=True)
+        killing.breach(unit, run, cut, hold.call.agent, cut_short=True)
     unit.save(record=False)
     decision = status.decision(run, hold.agents, bounds, now, hold=hold)
     if cut and not decision.kill:
@@ -196,7 +196,7 @@ def bypass(unit: UnitOfWork, request: budget_api.Bypass) -> budget_api.Decision:
     bounds = unit.bounds(run, agents, unit.shared(run, agents, now))
     for bound in bounds if request.call else ():
         if bound.dimension in SPEND and bound.left(now) <= 0:
-            unit.breach(run, bound, agents[-1] if agents else None)
+            killing.breach(unit, run, bound, agents[-1] if agents else None)
     decision = status.decision(run, agents, bounds, now)
     decision.warning = bypasses.warning(run, *around)
     unit.save(record=False)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from killcord.budgets.ledger import status
+from killcord.budgets.ledger import killing, status
 from killcord.budgets.ledger.admission.counts import use_tool
 from killcord.budgets.ledger.admission.waiting import call_first
 from killcord.budgets.ledger.lifecycle import end_if_done
@@ -36,8 +36,8 @@ def settle(unit: UnitOfWork, request: budget_api.Settle) -> budget_api.Decision:
         if request.cut_short and hold.capped_by:
             for bound in bounds:
                 if (bound.budget, bound.dimension, bound.key) == hold.capped_by:
-                    unit.breach(run, bound, call.agent, cut_short=True)
-        unit.enforce(run, bounds, call.agent)
+                    killing.breach(unit, run, bound, call.agent, cut_short=True)
+        killing.enforce(unit, run, bounds, call.agent)
         for fingerprint in request.tool_calls:
             use_tool(unit, run, agents, bounds, fingerprint)
         end_if_done(unit, run)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from killcord.budgets.ledger import killing
 from killcord.budgets.ledger.admission.waiting import Place
 from killcord.budgets.ledger.bounds import Bound
 from killcord.budgets.ledger.stored.accounts import SharedAccount, Spend, StoredRun, Waiter
@@ -82,7 +83,7 @@ def _fit(unit: UnitOfWork, run: StoredRun, spending: list[Bound], worst: WorstCa
         # A limit of 0 refuses even a call that is said to need nothing.
         fits = worst.largest_cap(bound.dimension, bound.left(unit.now)) if bound.limit else -1
         if fits < least:
-            if unit.breach(run, bound, by, getattr(worst.at(least), bound.dimension)):
+            if killing.breach(unit, run, bound, by, getattr(worst.at(least), bound.dimension)):
                 break
         elif fits < cap and not bound.shadow:
             cap, capped_by = fits, bound

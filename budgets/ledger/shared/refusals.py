@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
+from killcord.budgets.ledger import killing
+from killcord.budgets.ledger.killing import KILLS
 from killcord.budgets.ledger.stored import shared_accounts
 from killcord.budgets.ledger.stored.accounts import StoredKill, StoredRun
-from killcord.budgets.ledger.unit_of_work import KILLS, UnitOfWork
+from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.budgets.policy.dimensions import DIMENSIONS, SPEND
 from killcord.protocol import budget_api
 
@@ -51,4 +53,4 @@ def pass_out(unit: UnitOfWork, run: StoredRun, request: budget_api.EndRun) -> No
     """A run that ends only because one inside it was refused is refused too. It has not failed."""
     kill, run.refused_inside = run.refused_inside, None
     if kill and request.ending is None and (request.error or "").startswith("BudgetExceeded"):
-        unit.kill(run, replace(kill, at_ns=unit.now, repeated=True))
+        killing.stop(unit, run, replace(kill, at_ns=unit.now, repeated=True))
