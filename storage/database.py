@@ -50,6 +50,8 @@ class Lock(IntEnum):
     RUN = 2
     ACCOUNT = 3
     OPERATION = 4
+    FREEZES = 5
+    """Shared at any point, since whoever takes it whole holds no other and waits only briefly."""
 
 
 class Tx(ABC):

@@ -16,7 +16,7 @@ from killcord.budgets.ledger.unit_of_work import UnitOfWork
 from killcord.protocol import operator_api
 from killcord.storage import decisions
 from killcord.storage.cleanup.sweeping import SLICE
-from killcord.storage.database import MINUTE, SECOND, Database, Lock, Tx
+from killcord.storage.database import MINUTE, SECOND, Contended, Database, Lock, Tx
 from killcord.storage.decisions import UNCHANGED, AlreadyDecided
 from killcord.storage.queues import events
 
@@ -110,13 +110,19 @@ def kill_covered(db: Database, unit_of: Callable[[Tx], UnitOfWork]) -> None:
                 killing.stop(unit, run, found.kill(run, tx.now))
         unit.save()
 
+    def await_openings(tx: Tx) -> None:
+        tx.wait_briefly()
+        tx.lock(Lock.FREEZES)
+
+    with suppress(Contended):  # A sidecar has stalled. `look_again` finds its runs.
+        db.transact(await_openings)
     covered = db.read(lambda tx: list(_covered(tx, freezes.standing(tx))))
     for start in range(0, len(covered), SLICE):
         db.transact(partial(kill, covered[start : start + SLICE]))
 
 
 def look_again(db: Database, unit_of: Callable[[Tx], UnitOfWork]) -> bool:
-    """For a run that opened just as the freeze committed, or a sidecar that died before it had killed them all."""
+    """For a run whose sidecar stalled while it opened, or a sidecar that died before it had killed them all."""
 
     def put_off(due: list[StoredFreeze], tx: Tx) -> None:
         for each in due:

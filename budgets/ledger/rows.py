@@ -130,11 +130,17 @@ class LedgerRows:
         return self.holds[call_id]
 
     def expect_freezes(self) -> None:
-        self._asked_freezes = self.tx.ask(freezes.STANDING)
+        self._asked_freezes = self._ask_freezes()
+
+    def _ask_freezes(self) -> Callable[[], list[Row]]:
+        """The lock makes a new freeze wait for the runs that this transaction lets in, so that it finds them."""
+        if self._lock:
+            self.tx.share(Lock.FREEZES)
+        return self.tx.ask(freezes.STANDING)
 
     def freezes(self) -> list[StoredFreeze]:
         if self._freezes is None:
-            found = self._asked_freezes() if self._asked_freezes else self.tx.rows(freezes.STANDING)
+            found = (self._asked_freezes or self._ask_freezes())()
             self._freezes = [freezes.decode(state) for (state,) in found]
         return self._freezes
 

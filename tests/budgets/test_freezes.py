@@ -1,5 +1,8 @@
 """A freeze kills the runs that it covers, and refuses new ones until it is lifted."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from killcord.budgets.control import freezing
@@ -91,6 +94,35 @@ def test_the_kills_are_made_even_if_the_sidecar_dies_first(queue, clock):
     freeze(queue, kill=False, service="shop")
     clock.advance(1)
     queue.sweep()
+    assert queue.status().state == "killed"
+
+
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_run_that_is_opening_on_another_sidecar_is_killed_too(queue, clock, batched, stalls):
+    decided, may_commit = threading.Event(), threading.Event()
+
+    def open_slowly(tx):
+        request = budget_api.OpenRun(id="r", name="job", service="shop")
+        queue.ledger.decide(tx, [request]) if batched else queue.ledger.open_run(tx, request)
+        decided.set()
+        may_commit.wait(30)
+
+    def freeze_waits():
+        return queue.db.read(lambda tx: tx.rows("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
+
+    with ThreadPoolExecutor() as threads:
+        opening = threads.submit(queue.db.transact, open_slowly)
+        assert decided.wait(30)
+        frozen = threads.submit(freeze, queue, service="shop")
+        while not frozen.done() and (stalls or not freeze_waits()):
+            wait([frozen], 0.002)
+        may_commit.set()
+        opening.result(), frozen.result()
+    if stalls:
+        clock.advance(1)
+        queue.sweep()
     assert queue.status().state == "killed"
 
 
