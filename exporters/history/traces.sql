@@ -1,4 +1,4 @@
--- What spans say, read as the collector reads them. Each $-name is filled in from storage/span_names.py.
+-- What spans say, read as the collector reads them. Each $-name is filled in from storage/tables/span_names.py.
 CREATE OR REPLACE MACRO first_text(attributes, paths) AS
     list_filter(json_extract_string(attributes, paths), lambda text: text <> '')[1];
 
