@@ -1,12 +1,11 @@
 """What the shim and the proxy add to a model call."""
 
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import openai
 
@@ -14,6 +13,7 @@ from benchmarks import clients
 from benchmarks.compare import baseline, guarded_calls, peers
 from benchmarks.compare.rows import Row, at_least, at_most
 from benchmarks.gate import overhead, proxies
+from benchmarks.gate.provider import mock_provider
 
 
 @contextmanager
@@ -34,16 +34,15 @@ def _shim(provider_url: str, env: dict[str, str]) -> Iterator[Callable[[], float
 
 
 def gate(seconds: float) -> Iterator[Row]:
-    pipe, its_end = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=overhead.serve, args=[its_end], daemon=True).start()
-    direct = openai.OpenAI(base_url=(url := pipe.recv()), api_key="mock")
-    with peers.litellm(url) as litellm, _shim(url, {}) as today, _shim(url, baseline.environment()) as first:
+    with ExitStack() as stack:
+        start = stack.enter_context
+        direct = openai.OpenAI(base_url=(url := f"{start(mock_provider(overhead.script))}/v1"), api_key="mock")
+        litellm, today, first = map(start, (peers.litellm(url), _shim(url, {}), _shim(url, baseline.environment())))
         proxied = openai.OpenAI(base_url=litellm.url, api_key=peers.LITELLM_KEY)
         turns = [
             (today(), first(), guarded_calls.median(proxied) - guarded_calls.median(direct))
             for _ in range(max(int(seconds / 3), 2))
         ]
-    pipe.send("stop")
     ours, before, theirs = map(statistics.median, zip(*turns, strict=True))
     yield at_most("Added to an openai call by the shim, p50 ms", ours, ("LiteLLM", theirs), times=0.2)
     yield at_most("  The same", ours, (baseline.COMMIT, before), times=0.6)

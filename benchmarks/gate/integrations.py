@@ -1,18 +1,18 @@
 """The time that an integration adds to a job of one model call, and to one of ten.
 
-Run it with `python -m benchmarks.gate.integrations`. It needs the `temporal` command. Guarded and bare jobs take turns,
-so that both meet the same noise.
+Run it with `python -m benchmarks.gate.integrations`. It needs `temporal` and `redis-server`, and installs CrewAI.
 """
 
 import asyncio
 import multiprocessing
 import os
-import statistics
+import re
+import subprocess
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
@@ -28,30 +28,21 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 import killcord
+from benchmarks.gate.provider import mock_provider
+from benchmarks.gate.turns import HEADING, MODEL, ROUNDS, SIZES, Job, compare, look
 from killcord.asgi import RunMiddleware
-from killcord.testing import MockProvider, Reply, Request, Sidecar, ToolCall
+from killcord.testing import Reply, Request, Sidecar, ToolCall
 from tests.engines.temporal_server import temporal_server
+from tests.programs import frameworks_python, offline
+from tests.sdk.integrations.test_agents import NO_TELEMETRY
+from tests.support import eventually
 
-ROUNDS, SIZES, MODEL = 25, (1, 10), "gpt-4o-mini"
-Job = Callable[[int], Awaitable[object]]
-"""Takes how many model calls to make."""
 
-
-def serve(parent: Connection) -> None:
+def script(request: Request) -> Reply:
     """An agent's prompt says how many calls its job has. All but the last ask for a tool."""
-
-    def script(request: Request) -> Reply:
-        items = request.body["input"]
-        goes_on = request.body.get("tools") and len(items) // 2 + 1 < int(items[0]["content"])
-        return Reply(tool_calls=[ToolCall("look", {"at": len(items)})] if goes_on else ())
-
-    with MockProvider(script) as provider:
-        parent.send(provider.openai_url)
-        parent.recv()
-
-
-def look(at: int) -> str:
-    return f"Nothing at {at}."
+    items = request.body.get("input") or request.body["messages"][1:]
+    goes_on = request.body.get("tools") and len(items) // 2 + 1 < int(re.findall(r"\d+", items[0]["content"])[0])
+    return Reply(tool_calls=[ToolCall("look", {"at": len(items)})] if goes_on else ())
 
 
 def calling(model: openai.OpenAI) -> Callable[[int], None]:
@@ -83,10 +74,39 @@ async def asgi(guarded: bool) -> AsyncIterator[Job]:
         yield lambda calls: client.get("/", params={"times": calls})
 
 
+def _celery_app(broker: str, queue: str) -> celery.Celery:
+    app = celery.Celery(broker=broker, backend=broker, task_default_queue=queue, set_as_current=False)
+    app.task(calling(openai.OpenAI()), name="job", shared=False)
+    return app
+
+
+def _work(broker: str, queue: str, guarded: bool) -> None:
+    if guarded:
+        killcord.instrument()
+    _celery_app(broker, queue).worker_main(["--quiet", "worker", "--pool", "solo", "--without-mingle"])
+
+
 @asynccontextmanager
-async def eager_celery(guarded: bool) -> AsyncIterator[Job]:
-    task = celery.Celery().task(calling(openai.OpenAI()), name="job", shared=False)
-    yield lambda calls: asyncio.to_thread(task.apply, [calls], throw=True)
+async def celery_on_redis(guarded: bool) -> AsyncIterator[Job]:
+    async def job(calls: int) -> None:
+        app.tasks["job"].delay(calls).get(timeout=60)
+
+    with TemporaryDirectory() as folder:
+        socket, queue = f"{folder}/redis", uuid4().hex
+        redis = subprocess.Popen(
+            ["redis-server", "--port", "0", "--unixsocket", socket, "--logfile", "log"], cwd=folder
+        )
+        eventually(Path(socket).exists)
+        broker = f"redis+socket://{socket}"
+        worker = multiprocessing.get_context("spawn").Process(target=_work, args=[broker, queue, guarded])
+        worker.start()
+        try:
+            with _celery_app(broker, queue) as app:
+                yield job
+        finally:
+            worker.terminate()
+            worker.join()
+            redis.kill()
 
 
 @workflow.defn
@@ -109,16 +129,10 @@ async def temporal(guarded: bool) -> AsyncIterator[Job]:
         yield lambda calls: client.execute_workflow(Research.run, calls, id=uuid4().hex, task_queue=queue)
 
 
-def switch(guarded: bool) -> bool:
-    (killcord.instrument if guarded else killcord.uninstrument)()
-    return guarded
-
-
-async def milliseconds(job: Job, calls: int, guarded: bool) -> float:
-    switch(guarded)
-    began = time.perf_counter()
-    await job(calls)
-    return (time.perf_counter() - began) * 1000
+async def crewai() -> None:
+    python = frameworks_python("crewai", "crewai.txt", options=())
+    with TemporaryDirectory() as home:
+        subprocess.run([python, "-m", "benchmarks.gate.on_crewai"], env=offline(home) | NO_TELEMETRY, check=True)
 
 
 def counted(sidecar: Sidecar) -> int:
@@ -128,25 +142,22 @@ def counted(sidecar: Sidecar) -> int:
 
 
 async def main(sidecar: Sidecar) -> None:
-    print(f"{'':16}{'calls':>6}{'bare ms':>10}{'added ms':>10}")
-    for stack in (openai_agents, pydantic, asgi, eager_celery, temporal):
+    print(HEADING, flush=True)
+    stacks = (openai_agents, pydantic, asgi, celery_on_redis, temporal)
+    for measure in (*(partial(compare, stack) for stack in stacks), crewai):
         before = counted(sidecar)
-        async with stack(switch(False)) as bare, stack(switch(True)) as guarded:
-            for calls in SIZES:
-                turns = [
-                    (await milliseconds(bare, calls, False), await milliseconds(guarded, calls, True))
-                    for _ in range(ROUNDS)
-                ]
-                without, with_it = map(statistics.median, zip(*turns, strict=True))
-                print(f"{stack.__name__:16}{calls:6}{without:10.1f}{with_it - without:10.1f}", flush=True)
+        await measure()
         assert counted(sidecar) - before == ROUNDS * sum(SIZES), "the gate did not see exactly the guarded calls"
 
 
 if __name__ == "__main__":
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=serve, args=[theirs], daemon=True).start()
     agents.set_tracing_disabled(True)
-    with TemporaryDirectory() as folder, Sidecar(Path(folder) / "data") as running, temporal_server() as address:
+    with (
+        mock_provider(script) as url,
+        TemporaryDirectory() as folder,
+        Sidecar(Path(folder) / "data") as running,
+        temporal_server() as address,
+    ):
         os.environ.update(KILLCORD_URL=running.url, TEMPORAL_ADDRESS=address)
-        os.environ.update(OPENAI_BASE_URL=ours.recv(), OPENAI_API_KEY="mock")
+        os.environ.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY="mock")
         asyncio.run(main(running))

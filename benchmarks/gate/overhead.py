@@ -4,7 +4,6 @@ Run it with `python -m benchmarks.gate.overhead`. Guarded and bare calls take tu
 """
 
 import contextvars
-import multiprocessing
 import os
 import secrets
 import statistics
@@ -13,13 +12,13 @@ import timeit
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import openai
 
 import killcord
+from benchmarks.gate.provider import mock_provider
 from killcord.testing import MockProvider, Reply, Request, Sidecar
 from tests.sdk.clients import Asker
 
@@ -44,14 +43,9 @@ LIBRARIES = {
 }
 
 
-def serve(parent: Connection) -> None:
-    def script(request: Request) -> Reply:
-        chunks = request.output_cap or 1
-        return Reply("word " * chunks, chunks=chunks, output_tokens=chunks)
-
-    with MockProvider(script) as provider:
-        parent.send(provider.openai_url)
-        parent.recv()
+def script(request: Request) -> Reply:
+    chunks = request.output_cap or 1
+    return Reply("word " * chunks, chunks=chunks, output_tokens=chunks)
 
 
 def milliseconds(client: openai.OpenAI, prompt: str, chunks: int) -> float:
@@ -79,15 +73,10 @@ def compare(name: str, rounds: int, timed: Callable[[], float]) -> None:
     print(f"{name:28}{bare:10.2f}{guarded:12.2f}{guarded - bare:10.2f}{guarded / bare:7.2f}", flush=True)
 
 
-def main() -> None:
-    ours, theirs = multiprocessing.Pipe()
-    provider = multiprocessing.get_context("spawn").Process(target=serve, args=[theirs], daemon=True)
-    provider.start()
-    client = openai.OpenAI(base_url=(url := ours.recv()), api_key="mock")
+def main(url: str) -> None:
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="mock")
     with MockProvider() as other:
-        os.environ |= {
-            name: value.replace(other.url, url.removesuffix("/v1")) for name, value in other.environment.items()
-        }
+        os.environ |= {name: value.replace(other.url, url) for name, value in other.environment.items()}
     with TemporaryDirectory() as folder, Sidecar(Path(folder, "data")) as sidecar:
         os.environ["KILLCORD_URL"] = sidecar.url
         print(f"{'':28}{'bare ms':>10}{'guarded ms':>12}{'added ms':>10}{'ratio':>7}")
@@ -101,9 +90,8 @@ def main() -> None:
                 with closing(Asker(f"{way} {shape}", cap=chunks)) as ask:
                     label = name if shape == "whole" else f"{name}, 1,000 chunks"
                     compare(label, rounds, partial(lambda call: timeit.timeit(call, number=1) * 1000, ask))
-    ours.send("stop")
-    provider.join()
 
 
 if __name__ == "__main__":
-    main()
+    with mock_provider(script) as provider_url:
+        main(provider_url)

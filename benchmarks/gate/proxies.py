@@ -17,7 +17,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection as Pipe
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,8 +29,9 @@ from benchmarks import clients
 from benchmarks.compare import peers
 from benchmarks.driver import JSON, Connection, mebibytes, metrics, percentile, rate
 from benchmarks.gate import overhead
+from benchmarks.gate.provider import mock_provider
 from killcord.sidecar.proxy.http.connection import chunk
-from killcord.testing import MockProvider, Reply
+from killcord.testing import Reply
 
 CLIENTS = 32
 _MESSAGES = [{"role": "user", "content": overhead.SENTENCE * 4}]
@@ -141,12 +141,6 @@ def measure(seconds: float) -> tuple[dict[str, float], dict[str, float]]:
     return tuple({name: statistics.median(turn[name] for turn in turns) for name in ways} for turns in (added, served))
 
 
-def _paced(parent: Pipe) -> None:
-    with MockProvider(Reply("x" * 500, chunks=500, chunk_delay=0.01)) as mock:
-        parent.send(mock.url)
-        parent.recv()
-
-
 def _ingest(url: str) -> None:
     bodies = clients.stocked(600)
     uvloop.run(rate([clients.exporter(url, bodies) for _ in range(6)], 600))
@@ -154,11 +148,8 @@ def _ingest(url: str) -> None:
 
 def stalls() -> Iterator[tuple[str, float, float]]:
     """The p99 and the longest gap, in milliseconds, in a stream whose events are 10 ms apart."""
-    spawn = multiprocessing.get_context("spawn")
-    ours, theirs = spawn.Pipe()
-    spawn.Process(target=_paced, args=[theirs], daemon=True).start()
-    upstream = ours.recv()
-    with clients.sidecar() as sidecar, killcord_proxy(sidecar.url, upstream) as proxy:
+    spawn, paced = multiprocessing.get_context("spawn"), Reply("x" * 500, chunks=500, chunk_delay=0.01)
+    with mock_provider(paced) as upstream, clients.sidecar() as sidecar, killcord_proxy(sidecar.url, upstream) as proxy:
 
         def gaps(url: str) -> tuple[float, float]:
             asking = openai.OpenAI(base_url=f"{url}/v1", api_key="mock").chat.completions
