@@ -54,18 +54,25 @@ _SHAPED = [
     r"\b(?P<secret>(?:sk-|[sr]k_(?:live|test)_|whsec_|AIza|gh[opsur]_|github_pat_|glpat-|xox[a-z]-)[\w*-]{8,})",
     r"\b(?P<secret>(?:hf_|gsk_|xai-|pplx-|r8_)[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}\b|ya29\.[\w.-]{20,})",
     r"(?<![\w-])(?P<secret>eyJ[\w-]{8,}\.[\w.-]{8,})",
+    r"(?<![\w+/-])(?P<secret>EAA[A-Za-z0-9]{60,})",
     # pydantic quotes the value that it refused, which may be a password that was too short.
     r"input_value=(?P<secret>[^\n]{1,200}?)(?=, input_type=)",
 ]
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----(?P<secret>[\w\s+/=\\]+)")
 _CLUES = re.compile(
     r"key|token|pass|pwd|secret|sig|auth|cred|cookie|jwt|code=|basic |bearer|@|-u|hooks|/bot|input_value|"
-    r"header value|appid|mysql|mariadb|k-|k_[lt]|whsec_|aiza|gh._|pat[_-]|xox|hf_|gsk_|xai-|pplx-|r8_|a[ks]ia|ya29|eyj"
+    r"header value|appid|mysql|mariadb|k-|k_[lt]|whsec_|aiza|gh._|pat[_-]|xox|hf_|gsk_|xai-|pplx-|r8_|a[ks]ia|ya29|eyj|"
+    r"eaa"
 )
 """Each pattern needs one of these, in lower case. Most lines have none, and this is far quicker than the patterns."""
 _REMEMBERED_LINE = 512
-_SECRET_VARIABLE = re.compile(rf"(?!.*{_DATA_KEY}$)(?:.*{_SECRET}|.*_key|token)", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"(?!(?:.*{_DATA_KEY}|(?:old)?pwd)$)(?:.*{_SECRET}|.*_key|token)", re.IGNORECASE)
 _SECRET_NAME = re.compile(rf"(?:.*(?:{_SECRET}|authorization|cookie)|(?:.*[-_. ])?(?:token|jwt))", re.IGNORECASE)
+_DATA_TOKEN = re.compile(
+    r"(?:(?:next[-_]?)?(?:page|continuation|sync)|next|pagination|cursor|idempotency|[be]os|pad|stop)[-_]?token",
+    re.IGNORECASE,
+)
+"""Tokens that unlock nothing. Facebook's `page_token` does, and is known by its shape."""
 _SHORTEST_VARIABLE = 12
 _TYPE = re.compile(r"(?:[a-z_][\w.]{0,80}\.)?_?[A-Z]\w{0,80}")
 _ERROR_TYPE = re.compile(r"Error|Exception|Exceeded|Failed|Unknown|Required|Conflict|Rejected|Retryable|Timeout|Exit")
@@ -104,7 +111,7 @@ def _remove(match: re.Match[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _is_secret_name(ending: str) -> bool:
-    return _SECRET_NAME.fullmatch(ending) is not None
+    return bool(_SECRET_NAME.fullmatch(ending)) and not _DATA_TOKEN.fullmatch(ending)
 
 
 def names_a_secret(key: str) -> bool:
@@ -143,6 +150,11 @@ def without_own_keys(text: str) -> str:
     """Removes the values of this process's secret environment variables."""
     for name, value in os.environ.items():
         # A mounted secret file often ends in a newline.
-        if len(key := value.strip()) >= _SHORTEST_VARIABLE and key in text and _SECRET_VARIABLE.fullmatch(name):
+        if len(key := value.strip()) >= _SHORTEST_VARIABLE and key in text and _holds_a_secret(name, key):
             text = text.replace(key, REMOVED)
     return text
+
+
+def _holds_a_secret(variable: str, value: str) -> bool:
+    """`GOOGLE_APPLICATION_CREDENTIALS` and `START_PWD` only name a file or a folder."""
+    return bool(_SECRET_VARIABLE.fullmatch(variable)) and not (os.path.isabs(value) and os.path.exists(value))

@@ -106,6 +106,13 @@ def test_a_key_that_ends_in_a_newline_is_removed_and_a_cache_key_stays(monkeypat
     assert error_text(KeyError(f"{S}\n in customer_profile")) == f"KeyError: '{REMOVED}\\n in customer_profile'"
 
 
+@pytest.mark.parametrize(("variable", "exists"), [("PWD", False), ("OLDPWD", False), ("GOOGLE_CREDENTIALS", True)])
+def test_a_path_in_the_environment_is_no_key(monkeypatch, tmp_path, variable, exists):
+    monkeypatch.setenv(variable, path := str(tmp_path if exists else tmp_path / "gone"))
+    monkeypatch.setenv("MYSQL_PWD", f"/{S}")
+    assert error_text(OSError(f"{path}/report /{S}")) == f"OSError: {path}/report {REMOVED}"
+
+
 def test_the_value_that_pydantic_refused_is_removed():
     with pytest.raises(pydantic.ValidationError) as refused:
         pydantic.TypeAdapter(int).validate_python(S)

@@ -18,6 +18,7 @@ from tests.sidecar.commands.stores import killcord as command, query
 from tests.support import eventually
 
 ORDER = {"id": 17, "note": "The key is under the mat,\0 says ann@example.com", "issue_key": "A-1", "max_tokens": 5}
+ORDER |= {"page_token": "abc", "NextToken": "abc"}
 
 
 class Login(BaseModel):
@@ -82,8 +83,10 @@ def test_the_command_and_sql_show_it(letter, sidecar, key):
         {"note": "use sk-hunter2hunter2"},
         {"note": "use own-hunter2-value"},
         Login(user="ann", pin="hunter2"),
+        {"page_token": "EAA" + "hunter2" * 20},
+        {"homepage_token": "hunter2"},
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_secret_is_not_recorded_and_the_input_is_not_re_driven(letter, given, app, key, monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "own-hunter2-value")
