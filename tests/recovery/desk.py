@@ -8,6 +8,7 @@ import msgspec
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
+from killcord.budgets.records import DELIVERIES, DeliveryRecord
 from killcord.budgets.rules import Ledger
 from killcord.collector.ingest import Ingest
 from killcord.protocol import operator_api
@@ -25,6 +26,7 @@ with warnings.catch_warnings(action="ignore"):
 
 _ids = itertools.count()
 _RECORDS = {
+    DELIVERIES: DeliveryRecord,
     records.OPERATIONS: records.OperationRecord,
     records.ATTEMPTS: records.AttemptRecord,
     records.DEAD_LETTERS: records.DeadLetter,

@@ -1,9 +1,11 @@
 """The ledger's side of a re-drive and a reconciliation, on both databases and on a clock that the test moves."""
 
 import json
+import random
 
 import pytest
 
+from killcord.budgets.records import DELIVERIES
 from killcord.protocol import budget_api
 from killcord.protocol.delivery_api import Delivery
 from killcord.recovery import records
@@ -11,6 +13,7 @@ from killcord.storage.database import DAY, SECOND
 from tests.recovery.desk import attempt
 
 DAYS = DAY // SECOND
+WAITING = ("paused", "will_retry")
 
 
 def deliver(desk, delivery, version="1.1", run="r", sent=False, **fields):
@@ -105,6 +108,16 @@ def test_a_letter_that_outlives_its_run_keeps_its_tags_and_still_counts_once_it_
     desk.end(delivery="second")
     assert (desk.letters(), desk.counter("dead_lettered_runs")) == ([], 1)
     assert (desk.rows("redrives"), desk.rows("job_inputs")) == (0, 0)
+
+
+@pytest.mark.parametrize("ending", WAITING)
+def test_a_re_driven_run_that_still_counts_as_dead_counts_as_finished_once(desk, ending):
+    die(desk)
+    take(desk)
+    for delivery, end in (("second", ending), ("third", ending), ("fourth", None)):
+        deliver(desk, delivery)
+        desk.end(delivery=delivery, ending=end)
+        assert (desk.counter("dead_lettered_runs"), desk.counter("runs")) == (1, 1)
 
 
 def test_a_job_that_is_sent_again_under_a_new_id_closes_the_letter_but_an_older_child_does_not(desk):
@@ -230,3 +243,26 @@ def test_a_parents_top_up_lifts_the_kill_of_the_child_that_spent_its_budget_and_
     deliver(desk, "d", run="child", outer_run_id="r", sent=True)
     desk.end("child", delivery="d")
     assert verdict(desk) == "closed"
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_a_run_is_finished_on_each_version_that_counts_it_as_dead(desk, clock):
+    dice = random.Random(3)
+    for run in map(str, range(60)):
+        story = []
+        for number in range(dice.randint(2, 5)):
+            ending = dice.choice(["failed", "failed", "lost", "paused", "will_retry", "completed"])
+            story.append((version := dice.choice("112"), ending, redriven := dice.random() < 0.3))
+            if redriven:
+                desk.post("redrives/take", run_id=run, claim=f"{run}/{number}")
+            deliver(desk, f"d{number}", version, run)
+            if ending == "lost":
+                for seconds in (21, 5):
+                    clock.advance(seconds)
+                    desk.sweep()
+            else:
+                error = "ValueError: no" if ending in ("failed", "will_retry") else None
+                desk.end(run, delivery=f"d{number}", ending=ending if ending in WAITING else None, error=error)
+            dead = {one.version for one in desk.history(records.DEAD_LETTERS) if one.run_id == run and one.first_of_run}
+            finished = [one.version for one in desk.history(DELIVERIES) if one.run_id == run and one.outcome]
+            assert not number or (dead <= set(finished) and len(finished) == len(set(finished))), story

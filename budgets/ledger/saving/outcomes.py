@@ -84,18 +84,27 @@ def recount(tx: Tx, run: StoredRun, gone: bool, observers: Sequence[RunObserver]
 
 
 def _assign(run: StoredRun, last: StoredDelivery, state: str) -> None:
-    """A version counts a run once, by its last delivery there. A lost worker's run goes to whichever took it over."""
-    versions = {last.version or run.version}
+    """A version counts a run once, by its last delivery there. A lost worker's run goes to whichever took it over.
+
+    A run that was killed, or that a person brought back, still counts as dead. So it stays finished while it waits.
+    """
     _set_outcome(last, None if state in UNFINISHED or last.ending == "refused" else state)
     if len(run.deliveries) == 1:
         return
     ended = sorted((d for d in run.deliveries if d.ended_ns is not None and d is not last), key=_by_end, reverse=True)
-    person = last.needed_person
+    following, counted = last, {last.version or run.version} if last.outcome else set()
     for delivery in ended:
-        stands = delivery.ending in ("completed", "failed", "killed") or (delivery.ending == "lost" and person)
-        version, person = delivery.version or run.version, person or delivery.needed_person
-        _set_outcome(delivery, delivery.ending if stands and not delivery.part and version not in versions else None)
-        versions.add(version)
+        version, next_version = delivery.version or run.version, following.version or run.version
+        stands = (
+            delivery.ending == "killed"
+            or (following.needed_person and delivery.ending in ("failed", "lost"))
+            or (version != next_version and delivery.ending in ("completed", "failed"))
+        )
+        _set_outcome(delivery, delivery.ending if stands and not delivery.part and version not in counted else None)
+        if delivery.outcome:
+            counted.add(version)
+        if not delivery.part:
+            following = delivery
 
 
 def _set_outcome(delivery: StoredDelivery, outcome: str | None) -> None:
