@@ -23,6 +23,8 @@ class Prospect(NamedTuple):
     lost: bool = False
     killed_for: tuple[str, ...] = ()
     """The limits that have killed it or an agent in it, or "operator" or "freeze"."""
+    shared_budget: str | None = None
+    """The one that made such a kill, if any did."""
     tags: dict[str, str] | None = None
     is_command: bool = False
 
@@ -43,6 +45,7 @@ def prospect(unit: UnitOfWork, run_id: str) -> Prospect:
         delivery=f"{last.id}/{last.number}" if last else None,
         lost=bool(last and last.ending == "lost"),
         killed_for=tuple(sorted({_LIMIT_OF.get(kill.reason, kill.budget) for kill in standing})),
+        shared_budget=next((kill.budget for kill in standing if kill.account), None),
         tags=run.tags,
         is_command=run.is_command,
     )

@@ -75,6 +75,24 @@ def test_stopped_runs_go_on_when_they_come_again_and_there_is_more(desk, clock, 
     assert desk.letters() == []
 
 
+def test_a_killed_run_that_goes_on_after_a_reset_stays_finished_while_it_is_paused(desk, clock):
+    desk.budget(DAILY)
+    desk.job(usd=2)
+    desk.job(run="first", resumable=True)
+    clock.advance(86_400)
+    desk.post_run("first", resumable=True)
+    desk.end("first", ending="paused")
+    assert (desk.status("first").state, desk.counter("dead_lettered_runs"), desk.counter("runs")) == ("paused", 1, 2)
+
+
+def test_a_re_drive_says_to_raise_the_shared_budget_that_killed_a_run(desk):
+    desk.budget(DAILY)
+    desk.job(usd=2)
+    desk.job(run="first", resumable=True)
+    (found,) = desk.post("redrives/preview", run_ids=["first"])
+    assert found["verdict"] == "killed" and "'b0' killed it. Raise that with `killcord budgets raise`" in found["why"]
+
+
 def test_a_run_through_the_proxy_goes_on_at_its_next_call(desk):
     desk.budget(DAILY)
     opening = Opening(name="chat", tags={"tenant": "acme"}, ends="when_quiet", resumable=True)

@@ -206,6 +206,11 @@ def _still_killed(prospect: Prospect, terms: RedriveTerms) -> str | None:
     if "operator" in prospect.killed_for:
         return "An operator killed it. Only `killcord top-up` lifts that."
     if unraised := [name for name in prospect.killed_for if getattr(terms.top_up, name) is None]:
+        if prospect.shared_budget:
+            return (
+                f"The shared budget {prospect.shared_budget!r} killed it. Raise that with `killcord budgets raise`, "
+                f"or try it as it is with {' '.join(f'--top-up {name}=0' for name in unraised)}."
+            )
         return f"It is killed. Add {' '.join(f'--top-up {name}=AMOUNT' for name in unraised)}."
     return None
 

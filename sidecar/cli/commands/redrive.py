@@ -107,6 +107,8 @@ def redrive(
         redriver = Redriver(operator, handler, terms, by or operator.name, rate, stop_after)
         previews = list(redriver.preview(_chosen(operator, id or [], run or [], name or [], filters)))
         found = {each.run_id: each for each, _ in previews}
+        if found and (unmatched := [run_id for run_id in run or () if run_id not in found]):
+            warn(f"No open dead letter matches {', '.join(f'--run {run_id}' for run_id in unmatched)}.")
         to_try = [run_id for run_id, each in found.items() if each.outcome in _TO_TRY]
         if from_stage and to_try and not any(has_stage for _, has_stage in previews):
             raise CommandError(f"None of these runs has a stage {from_stage!r}. `killcord progress RUN` lists a run's.")

@@ -42,7 +42,7 @@ class JobHandler:
             return None
         if run["input_fault"] or run["input"] is None:
             why = run["input_fault"] or "was not recorded"
-            raise UnfitInput(f"Its input {why}. If your code finds the job by its run's id, add --input none.")
+            raise UnfitInput(f"Its input {why}. To have your code find the job by its run's id, add --input none.")
         if self.form is InputForm.JSON:
             return json.loads(run["input"])
         try:

@@ -282,3 +282,5 @@ def test_runs_are_chosen_by_several_ids_or_by_name_and_an_inner_one_goes_only_if
     assert outcomes(handler, "--name", f"graph {key}") == ["covered"]
     assert sorted(outcomes(handler, *both)) == ["closed", "covered"]
     assert outcomes(handler, "--dry-run", "--run", f"{key}/1") == ["ready"]
+    done = command("redrive", handler, "--dry-run", "--run", f"{key}/0", "--run", f"{key}/1")
+    assert f"No open dead letter matches --run {key}/0." in done.err
