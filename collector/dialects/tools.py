@@ -26,14 +26,19 @@ _LONGEST_PLAIN = 127
 """Longer text that is not JSON may have been cut at an SDK's limit, with nothing to show it."""
 _LONGEST_PYTHON = 65_536
 _HIDDEN = re.compile(
-    r"(?:[\[(<]|__)[\w ]{0,12}(?i:redacted|scrubbed|dropped|removed|masked|omitted|truncated|filtered|hidden)"
-    r"|REDACTED|\*\*\*"
+    r"(?:[\[(<]|__)(?i:(?:\d+ \w{1,12} |key |value |content )?"
+    r"(?:redacted|scrubbed|dropped|removed|masked|omitted|truncated|filtered|hidden))(?:[\])>:_]| due to | \d)"
+    r"""|REDACTED|(?:^|['"])\*{3,}(?:['"]|$)"""
 )
+"""What stands in place of a value, as against text that only has such a word, or stars, in it."""
+_FRAMES = re.compile(r'^(?:[ |]+File ".*(?:\n[ |]{4}.*)*|[ \t]+at \S.*)', re.MULTILINE)
+"""A stack trace's paths and lines of code, whose words say nothing of the error."""
 _STATUS = r"(?:status|code|http|error)\W{0,3}"
 _OUTCOMES = {
     # The first that matches stands. An error that matches none may have come after the effect.
     "unknown": rf"time.?out|timed.?out|deadline|cancel+ed|abort|reset|response|{_STATUS}(?:408|5\d\d)\b",
-    "retryable": rf"rate.?limit|too many requests|connection.?refused|econnrefused|{_STATUS}429\b",
+    "retryable": rf"rate.?limit|too many requests|connection.?refused|econnrefused|connect call failed|"
+    rf"all connection attempts failed|{_STATUS}429\b",
     "rejected": r"validation|invalid.?(?:arg|param|input|request|tool)|bad.?request|unauthori[sz]ed|forbidden|denied|"
     rf"declined|rejected|not.?found|ModelRetry|ToolRetry|{_STATUS}4\d\d\b",
 }
@@ -66,7 +71,7 @@ def _use(sent: Any, error: str | None, scope: str) -> ToolUse:
     if sent.status.code != _STATUS_OK:
         for raised in events:
             signs += [raised.get("exception.type"), raised.get("exception.message")]
-    failure = " ".join(sign[: attributes.MAX_TEXT] for sign in signs if sign)
+    failure = " ".join(_FRAMES.sub("", sign)[: attributes.MAX_TEXT] for sign in signs if sign)
     outcome = next((outcome for outcome, pattern in _PATTERNS.items() if pattern.search(failure)), "unknown")
     if scope == _OPENAI_AGENTS and not failure:
         returned = "output.value" in found

@@ -73,6 +73,29 @@ def test_langgraphs_interrupt(traced):
 
 
 @pytest.mark.slow
+def test_the_traceback_in_a_langchain_tools_status_does_not_decide_its_outcome(traced):
+    from langchain_core.tools import tool
+    from openinference.instrumentation.langchain import LangChainInstrumentor
+
+    errors = [ConnectionRefusedError(), PermissionError("denied"), TimeoutError(), KeyError("id")]
+
+    @tool
+    def refund(order: int) -> str:
+        """Refund an order."""
+        raise errors[order]
+
+    provider, outcomes = traced
+    LangChainInstrumentor().instrument(tracer_provider=provider)
+    try:
+        for order, error in enumerate(errors):
+            with pytest.raises(type(error)):
+                refund.invoke({"order": order})
+    finally:
+        LangChainInstrumentor().uninstrument()
+    assert outcomes() == ["retryable", "rejected", "unknown", "unknown"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("approved", [True, False])
 def test_pydantic_ais_deferral(traced, approved):
     from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, DeferredToolResults, RunContext
