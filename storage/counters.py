@@ -48,6 +48,13 @@ def totals(tx: Tx) -> dict[Series, int]:
     return dict(found)
 
 
+def has_counted(tx: Tx, name: str, first_labels: tuple[str, ...] = ()) -> bool:
+    """Whether the counter has a series whose labels begin so."""
+    start = key(first_labels).removesuffix("]")
+    query = "SELECT 1 FROM counters WHERE name = ? AND substr(labels, 1, ?) = ? LIMIT 1"
+    return tx.row(query, (name, len(start), start)) is not None
+
+
 def flush(tx: Tx, writer: str) -> None:
     """Write what the transaction has counted. Each writer has its own rows, so that none waits for another."""
     if tx.counts:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from killcord.recovery import results
+from killcord.recovery import metrics, results
 from killcord.recovery.dead_letters import filing
 from killcord.recovery.errors import NotFound
 from killcord.recovery.listings.views import (
     ApprovalView,
     DeadLetterView,
+    MeasuredPage,
     OperationView,
     Page,
     Pattern,
@@ -21,6 +22,7 @@ from killcord.recovery.listings.views import (
 )
 from killcord.recovery.operations import approvals, store
 from killcord.recovery.stages import checkpoints
+from killcord.storage import counters
 from killcord.storage.database import SECOND, Tx
 
 T = TypeVar("T")
@@ -101,12 +103,16 @@ def patterns(tx: Tx, filters: Mapping[str, str | None], paging: Paging) -> Page[
     return Page(items=found, total=total, next=f"{end}:" if end < total else None)
 
 
-def unknowns(tx: Tx, service: str | None, paging: Paging) -> Page[OperationView]:
+def unknowns(tx: Tx, service: str | None, paging: Paging) -> MeasuredPage[OperationView]:
     """The oldest first."""
     where = _where("unknown_ns IS NOT NULL", {"service": service})
-    return _page(
+    page = _page(
         tx, "operations", where, "unknown_ns", paging, lambda state: OperationView.of(store.decode(state), tx.now)
     )
+    measured = page.total > 0 or counters.has_counted(
+        tx, metrics.OPERATIONS.name, () if service is None else (service,)
+    )
+    return MeasuredPage(**dict(page), measured=measured)
 
 
 def to_look_up(tx: Tx, service: str | None, lag: float | None, paging: Paging) -> Page[ToLookUp]:

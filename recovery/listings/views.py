@@ -34,6 +34,11 @@ class Page(ApiReply, Generic[T]):
     """Pass this as `after` for the next page."""
 
 
+class MeasuredPage(Page[T], Generic[T]):
+    measured: bool
+    """False if no operation has been reported, so that an empty list says nothing."""
+
+
 class DeadLetterView(ApiReply):
     id: str
     run_id: str

@@ -189,7 +189,7 @@ def operator_routes(db: Database, ledger: Ledger) -> APIRouter:
         return decide(db, lambda tx: _resolve(tx, ledger, request), dry_run)
 
     @router.get("/v1/unknowns")
-    def unknowns(paging: Paged, service: Filter = None) -> views.Page[views.OperationView]:
+    def unknowns(paging: Paged, service: Filter = None) -> views.MeasuredPage[views.OperationView]:
         """Operations whose outcome is unknown, the oldest first."""
         return db.read(lambda tx: queries.unknowns(tx, service, paging))
 

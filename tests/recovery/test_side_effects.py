@@ -114,6 +114,27 @@ def test_calls_whose_arguments_are_not_all_there_are_never_duplicates(desk):
     assert counted(desk) == (16, 16, 0, 0)
 
 
+@pytest.mark.parametrize(
+    "text", ["To card ****4242.", "***Important***", "New total (removed the fee)", "<div hidden>", "[Hidden Valley]"]
+)
+def test_ordinary_text_hides_no_duplicate(text):
+    assert tools.arguments_digest(json.dumps({"body": text})) is not None
+
+
+@pytest.mark.parametrize(
+    "text", ["***", "To [REDACTED_EMAIL]", "[Filtered]", "So... (900 chars truncated)", "[key removed]", "<omitted: 2>"]
+)
+def test_a_placeholder_is_no_argument(text):
+    assert tools.arguments_digest(json.dumps({"body": text})) is None
+
+
+def test_unknown_outcomes_are_measured_only_for_a_service_that_has_reported_an_operation(desk):
+    assert desk.get("unknowns")["measured"] is False
+    desk.spans(refund())
+    filters = [{}, {"service": "shop"}, {"service": "sho"}]
+    assert [desk.get("unknowns", **only)["measured"] for only in filters] == [True, True, False]
+
+
 @on_sqlite
 def test_a_sidecar_that_drops_content_still_tells_calls_apart(desk):
     desk.ingest = Ingest(desk.db, desk.ledger, Spool(), CollectorRegistry(), drop_content=True)
@@ -132,6 +153,11 @@ def test_a_sidecar_that_drops_content_still_tells_calls_apart(desk):
         ("Error code: 429", "retryable"),
         ("ValidationError: cents is missing", "rejected"),
         ("HTTP 403", "rejected"),
+        ("ConnectError: All connection attempts failed", "retryable"),
+        ('Denied\nTraceback:\n  File "timeout.py", line 1, in run\n    response = send()\nDenied', "rejected"),
+        ('KeyError\nTraceback:\n  File "validation.py", line 1, in run\n    rate_limit()\nKeyError', "unknown"),
+        ('Denied\nTraceback:\n  File "a.py", line 1, in run\nTimeoutError\nDuring handling of it', "unknown"),
+        ("Error: no id\n    at validation (/app/tool.js:3:1)", "unknown"),
     ],
 )
 def test_only_a_clear_refusal_shows_that_nothing_happened(error, outcome):

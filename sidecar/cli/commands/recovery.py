@@ -11,7 +11,7 @@ from killcord.sidecar.cli.listing import Limit
 from killcord.sidecar.cli.operator import Operator
 from killcord.sidecar.cli.options import DataOption, Format, FormatOption, ServiceOption, UrlOption
 from killcord.sidecar.settings import DEFAULT_DATA
-from killcord.sidecar.terminal import CommandError, say
+from killcord.sidecar.terminal import CommandError, say, warn
 
 app = typer.Typer()
 dead_letters = typer.Typer(no_args_is_help=True, help="List, group, show and resolve dead letters.")
@@ -108,7 +108,11 @@ def unknowns(
     url: UrlOption = None,
 ) -> None:
     """List the operations whose outcome is unknown, the oldest first."""
-    items = listing.pages(Operator(data, url), "/v1/unknowns", limit, service=service)
+    items = listing.pages(operator := Operator(data, url), "/v1/unknowns", limit, service=service)
+    if not items and not operator.get("/v1/unknowns", service=service)["measured"]:
+        warn("Not measured: no side effect has been reported. To begin, name tools under side_effects in the policy.")
+        if format is Format.TABLE:
+            return
     listing.table(items, "id age_seconds name key? run_id? params?", format)
 
 

@@ -107,6 +107,13 @@ def test_a_decision_that_comes_too_late_is_refused_in_its_dialog(shop, page):
     assert shop.ask("/v1/operations", id="raced/refund")["decided_by"] == "Day shift"
 
 
+def test_an_empty_queue_of_unknown_outcomes_says_whether_anything_is_measured(shop, page):
+    shop.send(*order("known", attempts=[("refund", "confirmed", "F-3")]), service="knowing")
+    for service, says in (("knowing", "No unknown outcome matches"), ("know", "Not measured")):
+        shop.open(page, "unknowns", service=service)
+        expect(page.get_by_role("heading", name=says, exact=True)).to_be_visible()
+
+
 def test_a_receipt_overrules_a_not_done_only_once_that_has_been_shown(shop, page):
     shop.send(*order("disputed", attempts=[("refund", "unknown", None)]), service="disputes")
     shop.open(page, "unknowns", service="disputes")

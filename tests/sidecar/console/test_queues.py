@@ -72,7 +72,7 @@ def test_what_is_open_or_linked_stays_on_show_with_its_decision(shop, page, name
         shop.open(page, name, id=ids[50])
 
     shop.open(page, name, service="nobody")
-    expect(page.get_by_role("main")).to_contain_text(re.compile(r"matchesOutside this filter: \d\d"))
+    expect(page.get_by_role("main")).to_contain_text(re.compile(r"(matches|Not measured.*)Outside this filter: \d\d"))
     page.get_by_role("link", name="Show all").click()
     expect(entries(page)).to_have_count(50)
     shop.open(page, name, id="forgotten", after="no cursor")

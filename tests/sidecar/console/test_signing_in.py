@@ -56,7 +56,7 @@ def test_each_empty_page_says_so(shop, page):
     for name, params, says in (
         ("dead-letters", {}, "No open dead letters"),
         ("dead-letters", {"version": "9"}, "No open dead letter matches"),
-        ("unknowns", {}, "Every outcome is known"),
+        ("unknowns", {}, "Not measured"),
         ("decided", {}, "Nobody has decided anything yet"),
         ("runs", {"search": "nothing"}, "No run matches"),
         ("run", {"id": "nobody"}, "No such run"),

@@ -43,13 +43,10 @@ export function paged(path, params, after, seconds) {
 
 /** For a list that has nothing. Under a filter, that must not read as if the whole queue were empty. */
 export const nothing = (filtered, waiting, [none, noMatch, explanation]) =>
-  filtered
-    ? empty(
-        "search",
-        noMatch,
-        waiting > 0 && [`Outside this filter: ${count(waiting)}. `, h("a", { href: link(current().page) }, "Show all")],
-      )
-    : empty("check", none, explanation);
+  filtered ? empty("search", noMatch, outside(waiting)) : empty("check", none, explanation);
+
+export const outside = (waiting) =>
+  waiting > 0 && [`Outside this filter: ${count(waiting)}. `, h("a", { href: link(current().page) }, "Show all")];
 
 export const entry = (key, changes, chosen, figure, title, ...lines) =>
   h(

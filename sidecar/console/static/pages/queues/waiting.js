@@ -4,22 +4,32 @@ import { use } from "../../lib/api.js";
 import { approve, settle } from "../decisions.js";
 import { h } from "../../lib/dom.js";
 import { age, duration, moment, words } from "../../lib/format.js";
-import { detail, entry, frame, nothing, origin, paged, request, single, split, verdict } from "./frame.js";
-import { badge, chips, deploy, dotted, facts, loaded, part, table, when } from "../../lib/parts.js";
+import { detail, entry, frame, nothing, origin, outside, paged, request, single, split, verdict } from "./frame.js";
+import { badge, chips, deploy, dotted, empty, facts, loaded, part, table, when } from "../../lib/parts.js";
 import { standing } from "../progress.js";
 
 const EVIDENCE = { attempt: "Attempt", lookup: "Lookup", late: "Late receipt", person: "Decision" };
 
+const notMeasured = (waiting) =>
+  empty(
+    "pulse",
+    "Not measured",
+    "No side effect has been reported. To begin, name the tools that have one in the policy, under ",
+    h("code", "side_effects"),
+    ". ",
+    outside(waiting),
+  );
+
 /** The details are read by id, so they stay those of the same thing when it leaves the list. */
 function queue(params, now, { name, label, noun, none, read, summary, details }) {
   const { page, after, keep } = paged(`/v1/${name}`, { service: params.service }, params.after);
-  const draw = ({ items, next }) => {
+  const draw = ({ items, next, measured = true }) => {
     const id = params.id || keep(items[0]?.id);
     const other = items.find((one) => one.id !== id);
     return split({
       label,
       entries: items.map((one) => entry(one.id, { id: one.id }, one.id === id, ...summary(one))),
-      none: nothing("service" in params, now?.[name], none),
+      none: measured ? nothing("service" in params, now?.[name], none) : notMeasured(now?.[name]),
       after,
       next,
       details: id && single(read(id), noun, `${noun}:${id}`, (one) => details(one, other && { id: other.id })),
