@@ -46,11 +46,11 @@ class DeadLetterObserver:
     def nearly_spent(self, tx: Tx, account: dict[str, Any]) -> None:
         events.emit(tx, "budget.nearly_spent", account)
 
-    def failed(self, tx: Tx, run: RunRecord, agent: str | None) -> None:
+    def failed(self, tx: Tx, run: RunRecord, agent: str | None, needed_person: bool) -> None:
         if REPLAY_TAG not in run.tags:
             reason = _REASONS.get((run.error or "").partition(":")[0], "unhandled_error")
             reason = filing.WORKER_LOST if run.state == "lost" else reason
-            endings.failed(tx, run, reason, agent, run.error, run.ended_ns or tx.now)
+            endings.failed(tx, run, reason, agent, run.error, run.ended_ns or tx.now, needed_person)
 
     def went_on(self, tx: Tx, run: RunRecord, began_ns: int, needed_person: bool) -> None:
         endings.went_on(tx, run, run.state, began_ns, needed_person)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from killcord.storage.migrations import NewerFormat
 
-FORMAT = 3
+FORMAT = 4
 LEDGER = "ledger.db"
 SPOOL = "spool"
 STREAM = "history.stream"

@@ -23,9 +23,10 @@ KILLED_AT = {
     "format-1": 1_798_881_007_047_149_706,
     "format-2": 1_798_899_722_447_526_463,
     "format-3": 1_798_917_051_166_204_593,
+    "format-4": 1_798_917_051_196_204_593,
 }
-SPANS = {"format-1": 34, "format-2": 33, "format-3": 34}
-CROWD = {"format-1": 0, "format-2": 0, "format-3": 40}
+SPANS = {"format-1": 34, "format-2": 33, "format-3": 34, "format-4": 34}
+CROWD = {"format-1": 0, "format-2": 0, "format-3": 40, "format-4": 40}
 """The agents of the run `crowd`, which made one call each."""
 TABLES = ("spans", "calls", "runs", "operations", "attempts", "dead_letters", "approvals", "stages")
 
@@ -52,7 +53,7 @@ def test_its_history_is_whole_and_nothing_resent_counts_again(opened, request):
     assert {table: history.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in TABLES} == {
         "spans": SPANS[folder],
         "calls": 12 + CROWD[folder],
-        "runs": 5 + bool(CROWD[folder]),
+        "runs": 5 + bool(CROWD[folder]) + (folder >= "format-4"),
         "operations": 2,
         "attempts": 2,
         "dead_letters": 1,
@@ -95,7 +96,7 @@ def test_its_checkpoints_receipts_and_open_work_stand(opened):
     ]
 
 
-@pytest.mark.parametrize("opened", ["format-3"], indirect=True)
+@pytest.mark.parametrize("opened", ["format-3", "format-4"], indirect=True)
 def test_its_deliveries_freezes_raises_and_decisions_stand(opened):
     sidecar, ask = opened
     assert ask("POST", "/v1/runs", json={"id": "new", "name": "job", "service": "retired"}).json()["decision"] == "kill"
@@ -111,11 +112,24 @@ def test_its_deliveries_freezes_raises_and_decisions_stand(opened):
     assert rows("SELECT job_input::JSON ->> 'order' FROM dead_letters WHERE run_id = 'order-1'").fetchall() == [("1",)]
 
 
-@pytest.mark.parametrize("opened", ["format-3"], indirect=True)
+@pytest.mark.parametrize("opened", ["format-3", "format-4"], indirect=True)
 def test_its_idle_agents_stand(opened):
     _, ask = opened
     agents = ask("GET", "/v1/runs/crowd").json()["agents"]
     assert {name: agent["used"]["tokens"] for name, agent in agents.items()} == {f"agent-{n}": 110 for n in range(40)}
+
+
+@pytest.mark.parametrize("opened", ["format-4"], indirect=True)
+def test_a_delivery_that_failed_while_another_went_on_still_counts_in_no_rate(opened):
+    sidecar, ask = opened
+    sidecar.db.clock.advance(1)
+    ask("POST", "/v1/runs/end", json={"run_id": "overlap", "delivery": "on-1"})
+    sidecar.history.flush()
+    sql = "SELECT version, ending, outcome FROM deliveries WHERE run_id = 'overlap' ORDER BY number"
+    assert killcord.connect(sidecar.settings.data).execute(sql).fetchall() == [
+        ("1", "completed", "completed"),
+        ("2", "failed", None),
+    ]
 
 
 def test_the_current_format_has_a_folder():

@@ -48,6 +48,7 @@ def begin(unit: UnitOfWork, run: StoredRun, request: budget_api.OpenRun) -> Stor
             earlier.version = earlier.version or run.version
         unit.set_version(run, request.version)
     delivery = StoredDelivery(terms.id if terms else "", number, now, now, run.version, needed_person=run.needs_person)
+    delivery.decided = False
     if terms:
         left = [bound.left(now) for bound in bounds.clocks(run, unit.plan(run)) if not bound.shadow]
         delivery.part, delivery.inside = terms.part or "", terms.inside
@@ -112,7 +113,9 @@ def end(unit: UnitOfWork, run: StoredRun, request: budget_api.EndRun) -> None:
         # A retry is sent before its sender has left the block, and may even end first.
         retries = (d.started_ns for d in run.deliveries if d.number > delivery.number and d.part == delivery.part)
         delivery.close(min(retries, default=now) if ending == "will_retry" else now, ending, error, request.agent)
-    if not any(_goes_on(other, delivery, now) for other in run.live):
+    if others := [other for other in run.live if _goes_on(other, delivery, now)]:
+        unit.take_version(run, others[-1])
+    else:
         _conclude(unit, run, now)
 
 
@@ -172,7 +175,9 @@ def expire(unit: UnitOfWork, run: StoredRun) -> None:
                 lost = True
             else:
                 delivery.doubted, delivery.due_ns = True, now + LAST_CHANCE
-    if lost and run.running and not run.live:
+    if lost and run.running and run.live:
+        unit.take_version(run, run.live[-1])
+    elif lost and run.running:
         _conclude(unit, run, max(delivery.ended_ns or 0 for delivery in run.deliveries))
     elif run.state == "will_retry" and run.resumable and now >= run.active_ns + RETRY_WAIT:
         unit.end(run, now, run.error or "Its retry never came.", run.error_agent)

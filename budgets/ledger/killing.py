@@ -61,6 +61,8 @@ def stop(unit: UnitOfWork, run: StoredRun, kill: StoredKill) -> StoredKill:
     account.stop_clock(unit.now)
     if not kill.agent:
         run.released = False
+        if len(run.deliveries) > 1 and run.live and not kill.freeze:
+            unit.take_version(run, run.live[-1])
         if run.running:
             run.finish(unit.now if account.guarded else run.last_span_ns, run.outcome or "abandoned")
     unit.tx.notify(KILLS, run.id)

@@ -174,6 +174,11 @@ class UnitOfWork:
             run.version = version
             self.relabelled(run)
 
+    def take_version(self, run: StoredRun, delivery: StoredDelivery | None) -> None:
+        """Deliveries on two versions may overlap, and the one that began last need not be the one that remains."""
+        if delivery and delivery.version:
+            self.set_version(run, delivery.version)
+
     def relabelled(self, run: StoredRun) -> None:
         self._plans.pop(run.id, None)
         self._shares.clear()
@@ -279,6 +284,8 @@ class UnitOfWork:
     def end(self, run: StoredRun, at: int, error: str | None, agent: str | None, state: str | None = None) -> None:
         """Note how the run stands now that nobody works on it. To hear of the same ending again changes nothing."""
         state = state or ("completed" if error is None else "failed")
+        if len(run.deliveries) > 1:
+            self.take_version(run, outcomes.deciding(run))
         if error is not None and (run.running or (run.outcome, run.error, run.error_agent) != (state, error, agent)):
             self.news.failures.append(run)
         run.error, run.error_agent = error, agent

@@ -10,14 +10,16 @@ _RESUMED = "The run was resumed, and completed."
 _RETRIED = "The run was delivered again."
 
 
-def failed(tx: Tx, run: AboutRun, reason: str, agent: str | None, error: str | None, at_ns: int) -> None:
+def failed(
+    tx: Tx, run: AboutRun, reason: str, agent: str | None, error: str | None, at_ns: int, needed_person: bool
+) -> None:
     """A run that fails again keeps its dead letter, unless that was re-driven or belongs to another version."""
     letter = filing.draft(tx, run, digest(run.id, at_ns), "failure", reason, agent, error)
     letter.at_ns = at_ns
     for earlier in filing.open_of(tx, run.id, "failure"):
         if earlier.redriven_ns is not None:
             continue
-        if _is_own(earlier, run):
+        if _is_own(earlier, run, needed_person):
             letter.id = earlier.id
         else:
             filing.resolve(tx, earlier, AUTOMATIC, _RETRIED)
@@ -41,7 +43,7 @@ def went_on(tx: Tx, run: AboutRun, state: str, began_ns: int, needed_person: boo
     if state == "will_retry":
         got_past += [letter for letter in stages if filing.is_open(letter)]
     if not needed_person and all(letter.redriven_ns is None for letter in got_past):
-        filing.mark_redelivered(tx, run.id, [letter for letter in got_past if _is_own(letter, run)], True)
+        filing.mark_redelivered(tx, run.id, [letter for letter in got_past if _is_own(letter, run, False)], True)
     if state == "completed":
         redrives.completed(tx, run.id)
         filing.mark_redelivered(tx, run.id, filing.open_of(tx, run.id, "stage"), False)
@@ -52,6 +54,6 @@ def revived(tx: Tx, run_id: str) -> None:
     filing.withdraw(tx, run_id, lost, "Its worker was alive.")
 
 
-def _is_own(letter: DeadLetter, run: AboutRun) -> bool:
-    """Whether the run's present version answers for it. An error stays with the version that made it."""
-    return letter.version in (None, run.version) or letter.reason == WORKER_LOST
+def _is_own(letter: DeadLetter, run: AboutRun, needed_person: bool) -> bool:
+    """Whether the run's present version answers for it. Only a queue takes over from another version's lost worker."""
+    return letter.version in (None, run.version) or (letter.reason == WORKER_LOST and not needed_person)

@@ -39,6 +39,17 @@ def test_a_run_that_fails_on_one_version_and_completes_on_another_counts_under_e
     assert desk.counter("retry_nano_usd") == desk.counter("version_nano_usd", "shop", "1.1") > 0
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["in order", "reversed"])
+def test_the_version_that_fails_last_is_blamed_though_another_began_later(desk, order):
+    slow = [top := span({"killcord.run.id": "r"}, start=0, end=100, error=NO_ADDRESS), chat(parent=top)]
+    for version, spans in [("1.2", named("r", 60)), ("1.1", slow)][::order]:
+        desk.spans(*spans, version=version)
+
+    job = jobs(desk)["r"]
+    assert (job.state, job.version) == ("failed", "1.1")
+    assert job.letters == [("1.1", NO_ADDRESS, None, True, True)]
+
+
 @pytest.mark.parametrize("deliver", ["named", "task", "graph"])
 def test_a_delivery_a_day_later_still_finds_its_run_and_what_it_repeats(desk, deliver, monkeypatch):
     monkeypatch.setattr(expiry, "ROOM", 0)

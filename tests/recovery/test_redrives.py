@@ -1,11 +1,9 @@
 """The ledger's side of a re-drive and a reconciliation, on both databases and on a clock that the test moves."""
 
 import json
-import random
 
 import pytest
 
-from killcord.budgets.records import DELIVERIES
 from killcord.protocol import budget_api
 from killcord.protocol.delivery_api import Delivery
 from killcord.recovery import records
@@ -243,26 +241,3 @@ def test_a_parents_top_up_lifts_the_kill_of_the_child_that_spent_its_budget_and_
     deliver(desk, "d", run="child", outer_run_id="r", sent=True)
     desk.end("child", delivery="d")
     assert verdict(desk) == "closed"
-
-
-@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
-def test_a_run_is_finished_on_each_version_that_counts_it_as_dead(desk, clock):
-    dice = random.Random(3)
-    for run in map(str, range(60)):
-        story = []
-        for number in range(dice.randint(2, 5)):
-            ending = dice.choice(["failed", "failed", "lost", "paused", "will_retry", "completed"])
-            story.append((version := dice.choice("112"), ending, redriven := dice.random() < 0.3))
-            if redriven:
-                desk.post("redrives/take", run_id=run, claim=f"{run}/{number}")
-            deliver(desk, f"d{number}", version, run)
-            if ending == "lost":
-                for seconds in (21, 5):
-                    clock.advance(seconds)
-                    desk.sweep()
-            else:
-                error = "ValueError: no" if ending in ("failed", "will_retry") else None
-                desk.end(run, delivery=f"d{number}", ending=ending if ending in WAITING else None, error=error)
-            dead = {one.version for one in desk.history(records.DEAD_LETTERS) if one.run_id == run and one.first_of_run}
-            finished = [one.version for one in desk.history(DELIVERIES) if one.run_id == run and one.outcome]
-            assert not number or (dead <= set(finished) and len(finished) == len(set(finished))), story

@@ -30,7 +30,7 @@ class News:
             outcomes.replay(tx, late._replace(endings=[]) if late.run_id in gone else late, observer)
         for run in self.failures:
             if run.state in ("failed", "lost") and run.id not in gone:
-                observer.failed(tx, run.record(), run.error_agent)
+                observer.failed(tx, run.record(), run.error_agent, run.needs_person)
 
 
 def tell_ending(

@@ -39,7 +39,7 @@ class RunObserver(Protocol):
     def nearly_spent(self, tx: Tx, account: dict[str, Any]) -> None:
         """A shared account has passed its budget's `warn_at`, for the first time in its window."""
 
-    def failed(self, tx: Tx, run: RunRecord, agent: str | None) -> None:
+    def failed(self, tx: Tx, run: RunRecord, agent: str | None, needed_person: bool) -> None:
         """The run ended in the unhandled error `run.error`, or its worker was lost. It was not killed."""
 
     def went_on(self, tx: Tx, run: RunRecord, began_ns: int, needed_person: bool) -> None:

@@ -11,6 +11,7 @@ from killcord.storage.database import Tx
 from killcord.storage.queues import outbox
 
 UNFINISHED = ("running", "paused", "will_retry")
+_STOPPED = ("killed", "refused")
 KEPT = 12
 """Ended deliveries stay in the run's row up to this number, and up to five times as many if they are still needed."""
 
@@ -18,7 +19,7 @@ KEPT = 12
 def deciding(run: StoredRun) -> StoredDelivery | None:
     """The delivery that says how the run stands: the last to end, unless that is a part which outlived the whole."""
     ended = sorted((d for d in run.deliveries if d.ended_ns is not None), key=_by_end)
-    if ended and ended[-1].part:
+    if ended and ended[-1].part and ended[-1].ending not in _STOPPED:
         return ended_since(run, ended[-1].started_ns) or ended[-1]
     return ended[-1] if ended else None
 
@@ -88,23 +89,32 @@ def _assign(run: StoredRun, last: StoredDelivery, state: str) -> None:
 
     A run that was killed, or that a person brought back, still counts as dead. So it stays finished while it waits.
     """
+    last.decided = True
     _set_outcome(last, None if state in UNFINISHED or last.ending == "refused" else state)
     if len(run.deliveries) == 1:
         return
     ended = sorted((d for d in run.deliveries if d.ended_ns is not None and d is not last), key=_by_end, reverse=True)
-    following, counted = last, {last.version or run.version} if last.outcome else set()
+    unexcused, next_version = last.needed_person or last.ending in _STOPPED, last.version or run.version
+    counted = {next_version} if last.outcome else set()
     for delivery in ended:
-        version, next_version = delivery.version or run.version, following.version or run.version
-        stands = (
-            delivery.ending == "killed"
-            or (following.needed_person and delivery.ending in ("failed", "lost"))
-            or (version != next_version and delivery.ending in ("completed", "failed"))
-        )
-        _set_outcome(delivery, delivery.ending if stands and not delivery.part and version not in counted else None)
-        if delivery.outcome:
+        version = delivery.version or run.version
+        stands = version not in counted and _stands(delivery, unexcused, version != next_version)
+        _set_outcome(delivery, delivery.ending if stands else None)
+        if stands:
             counted.add(version)
-        if not delivery.part:
-            following = delivery
+        if delivery.decided and not (delivery.seen and delivery.part) and delivery.ending not in _STOPPED:
+            unexcused, next_version = delivery.needed_person, version
+        else:
+            unexcused |= delivery.needed_person
+
+
+def _stands(delivery: StoredDelivery, unexcused: bool, on_other_version: bool) -> bool:
+    """Whether its version still counts the run as finished. `unexcused` unless its queue got the run going again."""
+    if delivery.ending == "completed":
+        return on_other_version and not delivery.part
+    if delivery.ending == "failed":
+        return delivery.decided and (unexcused or on_other_version) and not delivery.part
+    return delivery.decided and (delivery.ending == "killed" or (delivery.ending == "lost" and unexcused))
 
 
 def _set_outcome(delivery: StoredDelivery, outcome: str | None) -> None:
@@ -167,7 +177,7 @@ def replay(tx: Tx, late: Replay, observer: RunObserver) -> None:
         observer.outdated(tx, late.run_id, late.outdated)
     for run, agent, needed_person in late.endings:
         if run.state == "failed":
-            observer.failed(tx, run, agent)
+            observer.failed(tx, run, agent, needed_person)
         else:
             observer.went_on(tx, run, 0, needed_person)
 

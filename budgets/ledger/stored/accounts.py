@@ -269,7 +269,9 @@ class StoredRun(msgspec.Struct, array_like=True, gc=False):
         """Its kill was lifted, and it has not been delivered since."""
         if not (self.state == "paused" and self.noted and self.noted[0] == "killed"):
             return False
-        return all(d.ending == "killed" for d in self.deliveries if d.number > self.noted[1])
+        killed_ns = next((d.ended_ns or 0 for d in self.deliveries if d.number == self.noted[1]), 0)
+        later = (d for d in self.deliveries if d.number > self.noted[1] and d.ending != "killed")
+        return all(d.ended_ns and d.ended_ns < killed_ns and not d.seen for d in later)
 
     @property
     def is_block(self) -> bool:

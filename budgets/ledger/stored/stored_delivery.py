@@ -77,6 +77,8 @@ class StoredDelivery(msgspec.Struct, array_like=True, gc=False):
     seen: SeenDelivery | None = None
     first_calls: dict[str, str] = {}
     """For each of those units of work, a digest of its first call."""
+    decided: bool = True
+    """Its ending has been the run's. Not so if another delivery went on, and then it made no dead letter."""
 
     def is_silent(self, now: int) -> bool:
         """Whether it has missed two signs of life."""
