@@ -48,7 +48,7 @@ class Redriver:
         self._queue: deque[tuple[str, float]] = deque()
         """Each run with the time before which it is not worth asking for."""
         self._claims: dict[str, str] = {}
-        self._next_start = 0.0
+        self._next_take = self._next_start = 0.0
         self._failures = 0
         self._waits = False
 
@@ -93,14 +93,24 @@ class Redriver:
             if not self._queue:
                 return None
             (run_id, not_before), now = self._queue.popleft(), time.monotonic()
-            start = max(now, self._next_start, not_before)
-            self._next_start = start + 1 / self.rate
+            start = max(now, self._next_take, not_before)
+            self._next_take = start + 1 / self.rate
             if not_before > now and not self._waits:
                 self._waits = True
                 warn("Waiting for runs that another re-drive has. If it has died, they are free within 30 s.")
-        while not self.stopped and (left := start - time.monotonic()) > 0:
-            time.sleep(min(left, 0.1))
+        self._wait(start)
         return None if self.stopped else run_id
+
+    def _keep_pace(self) -> None:
+        """After a stall of the sidecar, every worker gets its run at the same moment."""
+        with self._lock:
+            start = max(time.monotonic(), self._next_start)
+            self._next_start = start + 1 / self.rate
+        self._wait(start)
+
+    def _wait(self, until: float) -> None:
+        while not self.stopped and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
 
     def _hand_over(self, run_id: str) -> RunOutcome | None:
         """None if somebody else has it. It is asked for again later, since they may die."""
@@ -108,13 +118,14 @@ class Redriver:
         run = self._post("take", run_id=run_id, claim=claim, by=self.by, **self.terms)
         if run["verdict"] != "ready":
             with self._lock:
-                self._next_start -= 1 / self.rate
+                self._next_take -= 1 / self.rate
                 if run["verdict"] == "held":
                     self._queue.append((run_id, time.monotonic() + _HELD_POLL))
                     return None
             return _as_judged(run)
         self._claims[run_id] = claim
         try:
+            self._keep_pace()
             error = self._call(run)
             outcome = self._post("end", run_id=run_id, claim=claim, failed=error is not None)["outcome"]
         finally:

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,7 @@ import pytest
 import killcord
 from killcord._runs import tracing
 from killcord.durable import verify
+from killcord.sidecar.cli.recovering.redriver import Redriver
 from tests.sidecar.commands.stores import killcord as command
 
 
@@ -146,6 +148,21 @@ def test_it_keeps_to_its_rate(dead, app):
     app.job = lambda job: times.append(time.monotonic())
     command("redrive", "app:job", *chosen, "--rate", 20, "--workers", 4)
     assert len(times) == 4 and max(times) - began >= 3 / 20
+
+
+def test_workers_that_a_stalled_sidecar_answers_at_once_still_keep_to_the_rate(dead, app, monkeypatch):
+    post, together, times = Redriver._post, threading.Barrier(4), []
+
+    def stalled(redriver, step, **body):
+        answer = post(redriver, step, **body)
+        if step == "take":
+            together.wait(30)
+        return answer
+
+    monkeypatch.setattr(Redriver, "_post", stalled)
+    app.job = lambda job: times.append(time.monotonic())
+    command("redrive", "app:job", *dead(4), "--rate", 4, "--workers", 4)
+    assert len(times) == 4 and max(times) - min(times) >= 2 / 4
 
 
 def test_a_run_with_several_letters_goes_once_and_all_close(dead, app, letters):
