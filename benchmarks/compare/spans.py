@@ -112,9 +112,7 @@ def ingest(seconds: float) -> Iterator[Row]:
     their_memory, their_rates = zip(*(_mlflow(seconds / 2, count) for count in (1, EXPORTERS)), strict=True)
     mlflow, first = ("MLflow", max(their_rates)), baseline.environment()
     # The first release is measured before and after, since a machine's speed drifts.
-    before, ours, after = (
-        sustained("protobuf", seconds * share, env) for share, env in ((0.5, first), (1, None), (0.5, first))
-    )
+    before, ours, after = (sustained("protobuf", seconds, env) for env in (first, None, first))
     print(f"  {baseline.COMMIT}: {before:,.0f} spans/s before, and {after:,.0f} after", flush=True)
     first_rate = statistics.mean((before, after))
     yield at_least("Spans/s, HTTP protobuf", ours, mlflow, times=25)
