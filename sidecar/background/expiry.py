@@ -1,5 +1,6 @@
 """Moves what is finished out of the ledger's live tables, and in the end out of its archive."""
 
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -8,13 +9,17 @@ from killcord.budgets.ledger.stored.archiving import archive_holds, archive_runs
 from killcord.collector.counting import sighting_index
 from killcord.collector.counting.archiving import archive_traces
 from killcord.storage.cleanup import archive, expiry
-from killcord.storage.cleanup.sweeping import sweep
+from killcord.storage.cleanup.sweeping import SLICE, sweep
 from killcord.storage.database import Database, Tx
 
 _Archiver = Callable[[Tx, Collection[Any], int], None]
 _ARCHIVED: dict[str, _Archiver] = {"traces": archive_traces, "runs": archive_runs, "holds": archive_holds}
 _KEPT_FOR_THEIR_TIME = ("accounts", "traced", "metric_usage", "fingerprints", "decisions")
 _KEPT_WHILE_THERE_IS_ROOM = ("applied", "metric_streams", "graph_threads")
+BRIEF_SLICE = 25
+"""The most rows that are archived at once while the ledger also makes decisions, each of which may have to wait."""
+_PATIENCE = 15
+"""After so many seconds on one table, keeping up matters more."""
 
 
 def steps(db: Database, breathe: Callable[[], bool]) -> list[Callable[[], None]]:
@@ -25,8 +30,13 @@ def steps(db: Database, breathe: Callable[[], bool]) -> list[Callable[[], None]]
             pass
 
     def move(table: str, work: _Archiver) -> None:
-        until = db.read(partial(expiry.horizon, table=table))
-        repeat(lambda: sweep(db, table, "keep_until_ns", lambda tx, ids: work(tx, ids, until), until))
+        until, hurry_at = db.read(partial(expiry.horizon, table=table)), time.monotonic() + _PATIENCE
+
+        def one_slice() -> bool:
+            most = BRIEF_SLICE if db.is_shared and time.monotonic() < hurry_at else SLICE
+            return sweep(db, table, "keep_until_ns", lambda tx, ids: work(tx, ids, until), until, most)
+
+        repeat(one_slice)
 
     def delete(table: str) -> None:
         before = db.clock() if table in _KEPT_FOR_THEIR_TIME else db.read(partial(expiry.horizon, table=table))

@@ -26,6 +26,8 @@ _PASSING = {
 }
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _WAL_PAGES = 48_000
+_CATCH_UP_ROUNDS = 3
+"""Each syncs only what was written during the one before, so less and less is left for when writers wait."""
 _GROUP = 64
 _PAUSE = 0.0002
 _STAMP_SECONDS = 1
@@ -228,8 +230,9 @@ class Sqlite(Database):
             self._noted = self._stamp
         if pages > _WAL_PAGES:
             # The log starts over only after a checkpoint that no write overtook. Catch up, then hold writers briefly.
-            self._sync_file()
-            self._checkpointer.execute(checkpoint).fetchone()
+            for _ in range(_CATCH_UP_ROUNDS):
+                self._sync_file()
+                self._checkpointer.execute(checkpoint).fetchone()
             with self._writing:
                 self._checkpointer.execute(checkpoint).fetchone()
 

@@ -8,6 +8,7 @@ import killcord
 from killcord.errors import Conflict
 from killcord.protocol import budget_api
 from killcord.recovery.listings import queries
+from killcord.sidecar.background import expiry as background
 from killcord.storage import counters
 from killcord.storage.cleanup import archive, expiry
 from tests.otlp import agent, chat, request, run_id, span, tool, usage
@@ -198,3 +199,12 @@ def test_an_archived_span_takes_a_few_bytes(busy):
     busy.wait(HOUR)
     size = busy.db.read(lambda tx: tx.rows("SELECT SUM(size) FROM archive_blocks"))[0][0]
     assert 0 < size / (4 * 32 * 16) < 16
+
+
+@pytest.mark.parametrize(("deciding", "patience", "commits"), [(False, 60, 1), (True, 60, 4), (True, 0, 1)])
+def test_archiving_makes_way_for_decisions_unless_it_is_behind(busy, monkeypatch, deciding, patience, commits):
+    monkeypatch.setattr(type(busy.db), "is_shared", deciding)
+    monkeypatch.setattr(background, "_PATIENCE", patience)
+    busy.send(request(*(span() for _ in range(100))))
+    busy.wait(HOUR)
+    assert (busy.count("traces"), busy.count("archive_blocks")) == (0, commits)

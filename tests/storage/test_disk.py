@@ -63,5 +63,5 @@ def test_a_long_log_is_synced_into_the_ledger_while_writers_go_on(tmp_path, monk
         monkeypatch.setattr(sqlite, "_WAL_PAGES", 0)
         db.transact(write)
         db.maintain()
-        assert db.read(lambda tx: tx.rows("SELECT count(*) FROM notes")) == [(2,)]
-    assert synced == [(tmp_path / "ledger.db").stat().st_ino]
+        assert db.read(lambda tx: tx.rows("SELECT count(*) FROM notes")) == [(4,)]
+    assert synced == [(tmp_path / "ledger.db").stat().st_ino] * 3
